@@ -1,0 +1,321 @@
+"""The data that passes between the stages.
+
+A rank folds its calls into *cells*. The hub merges the cells of all ranks into *points*, turns those into
+*rows* for the sinks, and writes both to the journal. Structs here are stored or sent by field name, so a
+new field needs a default.
+"""
+
+from __future__ import annotations
+
+import enum
+import shlex
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_KEY_LENGTH = 1_000
+MAX_KEYS_PER_RANK = 20_000
+MAX_KEYS_PER_JOB = 200_000
+
+Table = NDArray[Any]
+Outcome = Literal["finished", "failed", "killed"]
+
+
+class Row(msgspec.Struct, array_like=True):
+    """Values that share a step and a moment.
+
+    `step` is None for sampled GPU, process and host stats. `time` is in Unix seconds.
+    """
+
+    step: int | None
+    time: float
+    values: dict[str, float]
+
+
+class Op(enum.IntEnum):
+    """How the values of one key at one step combine."""
+
+    MEAN = 0
+    SUM = 1
+    MIN = 2
+    MAX = 3
+    SAME = 4  # Already reduced across ranks: rank 0 reports it, and it has no per-rank series.
+
+
+class Scope(enum.IntEnum):
+    """Who named a key, and what it describes."""
+
+    USER = 0
+    DERIVED = 1  # Phases and rates: ours, on the user's step axis.
+    RANK_SAMPLE = 2
+    NODE_SAMPLE = 3
+
+
+class Key(NamedTuple):
+    """A named quantity. For a sample, `Op.SUM` means that adding over ranks makes sense."""
+
+    name: str
+    scope: Scope = Scope.USER
+    op: Op = Op.MEAN
+
+    @property
+    def sampled(self) -> bool:
+        return self.scope >= Scope.RANK_SAMPLE
+
+
+# All that one rank has logged for one point so far; a later copy replaces an earlier one.
+#   key    index into the frame's keys
+#   part   0, or 1 + the device index when the rank drives several GPUs
+#   slot   step // every_n_steps; for a sample, the Unix millisecond that it stands for
+#   visit  how many times the rank had been at this slot before
+#   value  the rank's own mean, sum, minimum or maximum
+CELL = np.dtype(
+    [
+        ("key", "<u2"),
+        ("part", "u1"),
+        ("visit", "<u4"),
+        ("slot", "<i8"),
+        ("step", "<i8"),
+        ("value", "<f8"),
+        ("weight", "<f8"),
+        ("time", "<f8"),
+    ]
+)
+
+# One member's contribution to a point. A member is a rank (a node, for host stats) plus `part << PART_SHIFT`.
+SHARE = np.dtype([("member", "<u4"), ("value", "<f8"), ("weight", "<f8")])
+PART_SHIFT = 24
+RANK_MASK = (1 << PART_SHIFT) - 1
+
+# A merged point. `revision` rises each time that a late value corrects it.
+POINT = np.dtype(
+    [
+        ("key", "<u4"),
+        ("visit", "<u4"),
+        ("revision", "<u4"),
+        ("count", "<u4"),
+        ("nonfinite", "<u4"),
+        ("min_member", "<u4"),
+        ("max_member", "<u4"),
+        ("slot", "<i8"),
+        ("step", "<i8"),
+        ("time", "<f8"),
+        ("value", "<f8"),
+        ("min", "<f8"),
+        ("max", "<f8"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class Points:
+    """Merged points with every member's share.
+
+    `table` has dtype POINT, and its `key` column indexes `keys`. `shares` has dtype SHARE: `count` entries
+    for each point in turn, ordered by member. It is empty when the journal had no room for detail.
+    """
+
+    keys: list[Key]
+    table: Table
+    shares: Table
+
+    @classmethod
+    def empty(cls) -> Points:
+        return cls([], np.empty(0, POINT), np.empty(0, SHARE))
+
+    def bounds(self) -> list[int]:
+        """Point `i` owns `shares[bounds[i]:bounds[i + 1]]`."""
+        return [0, *np.cumsum(self.table["count"], dtype=np.int64).tolist()]
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """The process behind a frame. `node` is None when the launcher does not number nodes."""
+
+    rank: int
+    pid: int
+    host: str
+    node: int | None = None
+    gpu: str = ""
+
+
+class Pulse(msgspec.Struct, omit_defaults=True):
+    """What a rank's training thread is doing."""
+
+    step: int | None = None
+    idle: float | None = None  # Seconds since its last log or timed phase; None before the first.
+    phase: str = ""
+    stack: str = ""  # Only once it has been idle for a while.
+    in_collective: bool = False
+
+
+class Frame(msgspec.Struct, tag=True, omit_defaults=True):
+    """One message from a rank. It can be understood without any earlier frame."""
+
+    origin: Origin
+    sequence: int
+    keys: bytes  # A MessagePack list of Key; left encoded so that the hub can recognise a repeat.
+    finished: bytes  # CELL records.
+    open: bytes  # CELL records that may still grow. They replace those of the rank's previous frame.
+    pulse: Pulse
+    dropped: int = 0  # Values that this rank has had to drop since it started.
+    backlog: bool = False
+    closed: bool = False
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """Something that the user should hear about. A finding with no `rank` blames no one."""
+
+    kind: Literal["straggler", "stall", "lost", "nonfinite"]
+    rank: int | None
+    time: float
+    step: int | None
+    title: str
+    text: str
+
+
+class Page(msgspec.Struct):
+    """A stretch of the journal for a forwarder. `end` is the position to read from next."""
+
+    rows: list[Row]
+    findings: list[Finding]
+    end: int
+
+
+class Standing(msgspec.Struct):
+    """How one forwarder is doing."""
+
+    position: int = 0
+    dropped: int = 0  # Values that the sink refused for good.
+    doubtful: int = 0  # Values behind `position` that are still being retried.
+    error: str = ""  # Why the last write failed, if it did.
+    lasting: bool = False  # That error will not pass by itself.
+
+
+class RankStatus(msgspec.Struct):
+    """The hub's latest knowledge of one rank. `seen` is in Unix seconds."""
+
+    rank: int
+    state: Literal["awaited", "live", "silent", "lost", "closed"] = "awaited"
+    node: int = 0
+    host: str = ""
+    gpu: str = ""
+    step: int | None = None
+    phase: str = ""
+    seen: float = 0.0
+
+
+class Address(msgspec.Struct):
+    """Enough to reopen a sink in another process. Kind "object" cannot be reopened."""
+
+    kind: Literal["mlflow", "wandb", "tensorboard", "object"]
+    label: str
+    run: str = ""
+    options: dict[str, str] = {}
+    owned: bool = False  # trackmerge opened the run, and so ends it.
+
+    def sync_command(self, folder: str) -> str:
+        """How to deliver later what this sink has not received."""
+        return f"trackmerge sync {shlex.quote(folder)}" + (" --to mlflow" if self.kind == "object" else "")
+
+
+class Config(msgspec.Struct, frozen=True):
+    """Settings once they are checked, in seconds and bytes. The defaults are the product's."""
+
+    flush_interval: float = 5.0
+    sample_interval: float | None = 1.0
+    every_n_steps: int = 1
+    per_rank: tuple[str, ...] = ("*",)
+    max_rank_series: int = 64
+    max_values_per_minute: int = 30_000
+    stall_timeout: float = 120.0
+    close_timeout: float = 30.0
+    dir: str = ".trackmerge"
+    disabled: bool = False
+    hub_host: str | None = None
+    hub_port: int | None = None
+    max_buffered_values: int = 4_000_000
+    max_journal_size: int = 10 * 2**30
+    instrument: bool = True
+    extra_stats: tuple[str, ...] = ()
+
+
+class Manifest(msgspec.Struct):
+    """What a journal says about one attempt at a run."""
+
+    world_size: int
+    started: float  # When the run's first attempt began, in Unix seconds.
+    config: Config
+    sinks: list[Address]
+
+
+class Visits:
+    """Counts how often each slot has been visited, in memory that does not grow with a regular schedule.
+
+    Slots are kept as arithmetic runs. When irregular steps make too many runs, they collapse into one
+    range that counts as visited more often than any of its slots was. So a count may be too high, but it
+    never repeats, and two visits never share a number.
+    """
+
+    __slots__ = ("_floor", "_highest", "_length", "_runs", "_start", "_stride", "_top")
+    _MAX_RUNS = 256
+
+    def __init__(self) -> None:
+        self._runs: dict[range, int] = {}
+        self._start = self._length = self._top = 0
+        self._stride = 1
+        self._highest = -(2**64)
+        self._floor = (range(0), 0)
+
+    def count(self, slot: int) -> int:
+        if slot > self._highest:
+            return 0
+        span, level = self._floor
+        earlier = sum(times for run, times in self._runs.items() if slot in run)
+        return earlier + (slot in self._current()) + (level if slot in span else 0)
+
+    def add(self, slot: int) -> int:
+        """Records a visit, and returns how many came before it."""
+        if slot > self._highest:
+            self._highest, before = slot, 0
+        else:
+            before = self.count(slot)
+            self._top = max(self._top, before)
+        if self._length == 1 and slot != self._start:
+            self._stride = slot - self._start
+        if self._length and slot == self._start + self._stride * self._length:
+            self._length += 1
+        else:
+            self._begin_run(slot)
+        return before
+
+    def dump(self) -> list[int]:
+        span, level = self._floor
+        head = [self._start, self._stride, self._length, self._top, max(self._highest, -(2**63))]
+        runs = [n for run, times in self._runs.items() for n in (run.start, run[-1], run.step, times)]
+        return [*head, span.start, span.stop - 1, level, *runs]
+
+    @classmethod
+    def load(cls, numbers: list[int]) -> Visits:
+        self = cls()
+        self._start, self._stride, self._length, self._top, self._highest, low, high, level = numbers[:8]
+        self._floor = (range(low, high + 1), level)
+        for index in range(8, len(numbers), 4):
+            first, last, stride, times = numbers[index : index + 4]
+            self._runs[range(first, last + stride, stride)] = times
+        return self
+
+    def _current(self) -> range:
+        return range(self._start, self._start + self._stride * self._length, self._stride)
+
+    def _begin_run(self, slot: int) -> None:
+        if self._length:
+            run = self._current()
+            self._runs[run] = self._runs.get(run, 0) + 1
+        if len(self._runs) > self._MAX_RUNS:
+            ends = [end for run in (*self._runs, self._floor[0]) if run for end in (run[0], run[-1])]
+            self._floor = (range(min(ends), max(ends) + 1), self._top + 1)
+            self._runs.clear()
+        self._start, self._stride, self._length = slot, 1, 1
