@@ -1,0 +1,261 @@
+"""Collects cells into points, and decides when each point is published.
+
+Taking the same cell twice changes nothing, and a newer copy replaces an older one. So frames may be sent
+again, or replayed from the journal, without doubling a value.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from trackmerge.merge.reduce import latest_shares, summarise
+from trackmerge.merge.roster import Roster
+from trackmerge.records import CELL, PART_SHIFT, POINT, SHARE, Key, Op, Points, Scope, Table, Visits
+
+JOIN_WAIT = 10.0
+SHORT_WAIT = 1.0  # For samples and corrections, which need only every rank's next frame.
+MAX_PENDING_BYTES = 192 * 2**20
+_POINT_OVERHEAD = 450  # Bytes of Python objects around one point's shares.
+_POINTS_PER_BATCH = 2_000
+_SHARES_PER_BATCH = 200_000
+
+_Place = tuple[int, int, int]  # key, visit, slot
+_Cells = tuple[int, Table, bytes]  # rank, the job's number for each of the frame's keys, CELL records
+Previous = dict[int, Table]  # For each corrected point of a batch, the shares that were published before.
+
+
+class _Point:
+    __slots__ = ("arrived", "fresh", "published", "revision", "step", "time")
+
+    def __init__(self, step: int, time: float, arrived: float) -> None:
+        self.step, self.time, self.arrived = step, time, arrived
+        self.published = self.fresh = b""
+        self.revision = -1
+
+
+class Merger:
+    def __init__(self, roster: Roster) -> None:
+        self.keys: list[Key] = []
+        self.dropped = 0  # Values that came after their point had left the history, or have no key.
+        self._roster = roster
+        self._numbers: dict[Key, int] = {}
+        self._visits: list[Visits] = []
+        self._inbox: list[_Cells] = []
+        self._open: dict[int, _Cells] = {}
+        self._pending: dict[_Place, _Point] = {}
+        self._history: OrderedDict[_Place, _Point] = OrderedDict()
+        self._pending_bytes = self._history_bytes = 0
+        self._horizon = 32 * 2**20 + 2**16 * len(roster.ranks)
+
+    def number(self, key: Key) -> int:
+        number = self._numbers.get(key)
+        if number is None:
+            number = self._numbers[key] = len(self.keys)
+            self.keys.append(key)
+            self._visits.append(Visits())
+        return number
+
+    def knows(self, key: Key) -> bool:
+        return key in self._numbers
+
+    def add(self, rank: int, numbers: Table, finished: bytes, still_open: bytes) -> None:
+        if finished:
+            self._inbox.append((rank, numbers, finished))
+        if still_open:
+            self._open[rank] = (rank, numbers, still_open)
+        else:
+            self._open.pop(rank, None)
+
+    def publish(self, now: float, *, everything: bool = False) -> Iterator[tuple[Points, Previous]]:
+        """Yields the points that are ready, or with `everything` all that is known, in batches."""
+        for rank in [rank for rank in self._open if everything or not self._roster.ranks[rank].expected]:
+            self._inbox.append(self._open.pop(rank))
+        self._collect(now)
+        batch: list[_Place] = []
+        size = 0
+        for place in list(self._pending) if everything else self._ready():
+            batch.append(place)
+            size += len(self._pending[place].fresh) // SHARE.itemsize
+            if len(batch) >= _POINTS_PER_BATCH or size >= _SHARES_PER_BATCH:
+                yield self._merge(batch)
+                batch, size = [], 0
+        if batch:
+            yield self._merge(batch)
+
+    def settled(self) -> float:
+        """Every cell that arrived before this time has been published, or repeated by a later frame."""
+        oldest = next(iter(self._pending.values()), None)
+        heard = (self._roster.ranks[rank].caught_up for rank in self._open)
+        return min([oldest.arrived if oldest else math.inf, *heard, *([-math.inf] if self._inbox else [])])
+
+    def dump_visits(self) -> list[tuple[Key, list[int]]]:
+        return [(key, visits.dump()) for key, visits in zip(self.keys, self._visits, strict=True)]
+
+    def load_visits(self, dumped: list[tuple[Key, list[int]]]) -> None:
+        for key, numbers in dumped:
+            self._visits[self.number(key)] = Visits.load(numbers)
+
+    def restore(self, points: Points) -> None:
+        """Takes back points that an earlier hub published, so that they are not published twice."""
+        numbers = [self.number(key) for key in points.keys]
+        columns = points.table[["key", "visit", "slot", "step", "time", "revision"]].tolist()
+        for row, (start, stop) in zip(columns, pairwise(points.bounds()), strict=True):
+            key, visit, slot, step, time, revision = row
+            if not revision:
+                self._visits[numbers[key]].add(slot)
+            if len(points.shares):
+                point = _Point(step, time, 0.0)
+                point.published, point.revision = points.shares[start:stop].tobytes(), revision
+                self._recall((numbers[key], visit, slot))
+                self._remember((numbers[key], visit, slot), point)
+
+    def _flatten(self, frames: list[_Cells]) -> tuple[Table, Table, Table]:
+        """The cells of many frames as one table, with each cell's key number and rank."""
+        cells = np.frombuffer(b"".join([data for _, _, data in frames]), CELL)
+        sizes = [len(data) // CELL.itemsize for _, _, data in frames]
+        tables = [numbers for _, numbers, _ in frames]
+        offsets = np.repeat(np.cumsum([0, *map(len, tables[:-1])]), sizes)
+        ranks = np.repeat([rank for rank, _, _ in frames], sizes)
+        keys = np.concatenate(tables)[offsets + cells["key"]]
+        return (
+            (cells, keys, ranks) if keys.min() >= 0 else (cells[keys >= 0], keys[keys >= 0], ranks[keys >= 0])
+        )
+
+    def _collect(self, now: float) -> None:
+        if not self._inbox:
+            return
+        cells, keys, ranks = self._flatten(self._inbox)
+        self.dropped += sum(len(data) for _, _, data in self._inbox) // CELL.itemsize - len(cells)
+        self._inbox = []
+        if not len(cells):
+            return
+        order, starts, places = _group(keys, cells)
+        shares = np.empty(len(cells), SHARE)
+        shares["member"] = self._members(keys, ranks, cells["part"])[order]
+        shares["value"], shares["weight"] = cells["value"][order], cells["weight"][order]
+        steps = np.maximum.reduceat(cells["step"][order], starts)
+        times = np.minimum.reduceat(cells["time"][order], starts)
+        data, bounds = shares.tobytes(), (np.append(starts, len(cells)) * SHARE.itemsize).tolist()
+        for index in np.argsort(times, kind="stable").tolist():
+            chunk = data[bounds[index] : bounds[index + 1]]
+            self._extend(places[index], chunk, steps.item(index), times.item(index), now)
+
+    def _members(self, keys: Table, ranks: Table, parts: Table) -> Table:
+        members: Table = ranks | parts.astype(np.int64) << PART_SHIFT
+        present = np.flatnonzero(np.bincount(keys)).tolist()
+        by_node = np.zeros(len(self.keys), bool)
+        by_node[present] = [self.keys[key].scope == Scope.NODE_SAMPLE for key in present]
+        for index in np.flatnonzero(by_node[keys]).tolist():
+            members[index] = self._roster.ranks[ranks[index]].status.node
+        return members
+
+    def _extend(self, place: _Place, chunk: bytes, step: int, time: float, now: float) -> None:
+        point = self._pending.get(place)
+        if point is None:
+            point = self._recall(place)
+            if point is None and self._visits[place[0]].count(place[2]) > place[1]:
+                self.dropped += len(chunk) // SHARE.itemsize
+                return
+            point = self._pending[place] = point or _Point(step, time, now)
+            point.arrived = now
+            self._pending_bytes += _POINT_OVERHEAD
+        point.fresh += chunk
+        point.step = max(point.step, step)
+        if point.revision < 0:
+            point.time = min(point.time, time)
+        self._pending_bytes += len(chunk)
+
+    def _ready(self) -> list[_Place]:
+        expected, caught_up = self._roster.expected(), self._roster.caught_up()
+        still_open, passed = self._survey_open(len(expected))
+        needed = len(expected) * SHARE.itemsize
+        everyone = len(expected) == len(self._roster.ranks)
+        excess = self._pending_bytes - MAX_PENDING_BYTES
+        ready = []
+        for place, point in self._pending.items():
+            key, waited = self.keys[place[0]], caught_up - point.arrived
+            if excess > 0:
+                excess -= len(point.fresh) + _POINT_OVERHEAD
+            elif key.scope >= Scope.RANK_SAMPLE:
+                if waited < SHORT_WAIT:
+                    continue
+            elif place in still_open or not (
+                waited >= (SHORT_WAIT if point.published else JOIN_WAIT)
+                or key.op == Op.SAME
+                or passed.get(place[0], place) > place
+                or (len(point.fresh) + len(point.published) >= needed and (everyone or _has(point, expected)))
+            ):
+                continue
+            ready.append(place)
+        return ready
+
+    def _survey_open(self, expected: int) -> tuple[set[_Place], dict[int, _Place]]:
+        """The points that are open on some rank, and for each key that is open on all, the rearmost one."""
+        if not self._open or not self._pending:
+            return set(), {}
+        cells, keys, _ = self._flatten(list(self._open.values()))
+        places = _group(keys, cells)[2]
+        holders = np.bincount(keys).tolist()
+        return set(places), {place[0]: place for place in reversed(places) if holders[place[0]] >= expected}
+
+    def _merge(self, places: list[_Place]) -> tuple[Points, Previous]:
+        points = [self._pending.pop(place) for place in places]
+        shares, counts = latest_shares([point.published + point.fresh for point in points])
+        data, ends = shares.tobytes(), (np.cumsum(counts) * SHARE.itemsize).tolist()
+        numbers: dict[int, int] = {}
+        previous: Previous = {}
+        rows: list[tuple[float, ...]] = []
+        chunks = []
+        for place, point, (start, stop) in zip(places, points, pairwise([0, *ends]), strict=True):
+            key, visit, slot = place
+            self._pending_bytes -= len(point.fresh) + _POINT_OVERHEAD
+            before, point.published, point.fresh = point.published, data[start:stop], b""
+            if point.published != before:
+                point.revision += 1
+                if before:
+                    previous[len(rows)] = np.frombuffer(before, SHARE)
+                else:
+                    self._visits[key].add(slot)
+                number, count = numbers.setdefault(key, len(numbers)), (stop - start) // SHARE.itemsize
+                rows.append((number, visit, point.revision, count, 0, 0, 0, slot, point.step, point.time))
+                chunks.append(point.published)
+            self._remember(place, point)
+        if not rows:
+            return Points.empty(), previous
+        keys = [self.keys[key] for key in numbers]
+        table = np.array([(*row, 0.0, 0.0, 0.0) for row in rows], POINT)
+        shares = np.frombuffer(b"".join(chunks), SHARE)
+        summarise(table, shares, np.array([key.op for key in keys])[table["key"]])
+        return Points(keys, table, shares), previous
+
+    def _remember(self, place: _Place, point: _Point) -> None:
+        self._history[place] = point
+        self._history_bytes += len(point.published) + _POINT_OVERHEAD
+        while self._history_bytes > self._horizon:
+            self._history_bytes -= len(self._history.popitem(last=False)[1].published) + _POINT_OVERHEAD
+
+    def _recall(self, place: _Place) -> _Point | None:
+        point = self._history.pop(place, None)
+        if point:
+            self._history_bytes -= len(point.published) + _POINT_OVERHEAD
+        return point
+
+
+def _group(keys: Table, cells: Table) -> tuple[Table, Table, list[_Place]]:
+    """Sorts cells by place, keeping their order within one. Returns the order, the starts and the places."""
+    lane, slot = keys << 32 | cells["visit"], np.ascontiguousarray(cells["slot"])
+    order = np.lexsort((slot, lane))
+    lane, slot = lane[order], slot[order]
+    starts = np.flatnonzero(np.append(len(lane) > 0, (lane[1:] != lane[:-1]) | (slot[1:] != slot[:-1])))
+    lane, slot = lane[starts], slot[starts]
+    places = zip((lane >> 32).tolist(), (lane & 0xFFFFFFFF).tolist(), slot.tolist(), strict=True)
+    return order, starts, list(places)
+
+
+def _has(point: _Point, ranks: list[int]) -> bool:
+    return set(np.frombuffer(point.published + point.fresh, SHARE)["member"].tolist()).issuperset(ranks)

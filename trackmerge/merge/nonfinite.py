@@ -1,0 +1,25 @@
+"""Names the rank that logged the run's first NaN or infinity."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trackmerge.records import Finding, Points, Scope
+
+
+def first_nonfinite(points: Points) -> Finding | None:
+    for index in np.flatnonzero(points.table["nonfinite"]).tolist():
+        point = points.table[index]
+        key = points.keys[point["key"]]
+        if key.scope != Scope.USER:
+            continue
+        shares = points.shares[slice(*points.bounds()[index : index + 2])]
+        odd = shares[~np.isfinite(shares["value"])]
+        rank, step = int(odd["member"][0]), int(point["step"])
+        others = f", as did {len(odd) - 1} more of the {len(shares)} ranks" if len(odd) > 1 else ""
+        text = (
+            f"rank {rank} logged {odd['value'][0]} for {key.name!r} at step {step}{others}. "
+            "This is the run's first value that is not finite; later ones are in the charts only."
+        )
+        return Finding("nonfinite", rank, float(point["time"]), step, f"Rank {rank} is not finite", text)
+    return None

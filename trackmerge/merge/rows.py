@@ -1,0 +1,120 @@
+"""Names the values of merged points, and groups them into rows."""
+
+from __future__ import annotations
+
+import itertools
+from fnmatch import fnmatchcase
+
+import numpy as np
+
+from trackmerge import keys
+from trackmerge.merge.budget import Budget, Piece
+from trackmerge.merge.merger import Previous
+from trackmerge.records import RANK_MASK, Config, Key, Op, Points, Row, Scope, Table
+
+_ROW_SPAN = 0.25  # Values of one step that were logged this close together share a row, and its time.
+# MLflow tells two points at one step apart only by their millisecond.
+_TICK = 0.00101
+_REMEMBERED_STEPS = 4_096
+
+
+class RowMaker:
+    def __init__(self, config: Config, world_size: int, now: float) -> None:
+        self.budget = Budget(config.max_values_per_minute, now)
+        self._config, self._world_size = config, world_size
+        self._user_names: set[str] = set()
+        self._wanted: dict[Key, bool] = {}
+        self._curves: list[Piece] = []
+        self._last_times: dict[int, float] = {}
+
+    def reserve(self, name: str) -> None:
+        """The user logs this name, so none of our series may have it."""
+        self._user_names.add(name)
+
+    def add(self, points: Points, previous: Previous) -> None:
+        bounds = points.bounds()
+        for index, row in enumerate(points.table.tolist()):
+            number, visit, revision, count, nonfinite, lowest, highest, slot, step, time, value, low, high = (
+                row
+            )
+            key = points.keys[number]
+            if key.scope == Scope.DERIVED:
+                key = key._replace(name=self._ours(key.name))
+            if key.sampled:
+                step, time = None, slot / 1000
+            time += revision * _TICK
+            if not key.sampled:
+                self._curves.append(Piece(step, time, (visit, revision), {key.name: value}))
+                if self._world_size == 1 or key.op == Op.SAME:
+                    continue
+            detail = {
+                "min": low,
+                "max": high,
+                "min_rank": lowest & RANK_MASK,
+                "max_rank": highest & RANK_MASK,
+            }
+            if not key.sampled:
+                detail["count"] = count
+            elif key.op == Op.SUM:
+                detail.update(sum=value, mean=value / count)
+            else:
+                detail["mean"] = value
+            if nonfinite:
+                detail["nonfinite"] = nonfinite
+            if self._has_series(key, count):
+                shares = points.shares[bounds[index] : bounds[index + 1]]
+                detail.update(_series(key, shares, previous.get(index)))
+            prefix = keys.series_prefix(key)
+            named = {self._ours(prefix + ending): float(number) for ending, number in detail.items()}
+            self.budget.add(prefix, Piece(step, time, (visit, revision), named))
+
+    def add_health(self, name: str, value: float, step: int | None, wall: float) -> None:
+        self._curves.append(Piece(step or 0, wall, (0, 0), {self._ours(name): float(value)}))
+
+    def take(self, now: float, *, closing: bool = False) -> list[Row]:
+        pieces = self._curves + self.budget.take(now, closing=closing)
+        self._curves = []
+        rows: list[Row] = []
+        current: dict[tuple[int | None, tuple[int, int]], Row] = {}
+        for step, time, turn, values in sorted(pieces, key=lambda piece: (piece.time, piece.turn)):
+            row = current.get((step, turn))
+            span = 0.0 if step is None else _ROW_SPAN
+            if row is None or time - row.time > span or not row.values.keys().isdisjoint(values):
+                row = current[step, turn] = Row(step, time, {})
+                rows.append(row)
+            row.values.update(values)
+        self._separate(rows)
+        return rows
+
+    def _separate(self, rows: list[Row]) -> None:
+        for row in rows:
+            if row.step is not None:
+                last = self._last_times.pop(row.step, None)
+                if last is not None and last - 5 < row.time < last + _TICK:
+                    row.time = last + _TICK
+                self._last_times[row.step] = row.time
+        excess = len(self._last_times) - _REMEMBERED_STEPS
+        for step in list(itertools.islice(self._last_times, max(excess, 0))):
+            del self._last_times[step]
+
+    def _ours(self, name: str) -> str:
+        return keys.yielding(name, self._user_names)
+
+    def _has_series(self, key: Key, count: int) -> bool:
+        members = count if key.scope == Scope.NODE_SAMPLE else self._world_size
+        if members > self._config.max_rank_series:
+            return False
+        if key not in self._wanted:
+            self._wanted[key] = any(
+                key.name == glob or fnmatchcase(key.name, glob) for glob in self._config.per_rank
+            )
+        return self._wanted[key]
+
+
+def _series(key: Key, shares: Table, before: Table | None) -> dict[str, float]:
+    """Each member's value. A correction repeats only those that changed."""
+    values = dict(zip(shares["member"].tolist(), shares["value"].tolist(), strict=True))
+    for member, value in [] if before is None else before[["member", "value"]].tolist():
+        if values[member] == value or (np.isnan(value) and np.isnan(values[member])):
+            del values[member]
+    return {keys.member_label(key, member): value for member, value in values.items()}
