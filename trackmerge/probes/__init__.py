@@ -1,0 +1,30 @@
+"""Each probe reads one GPU, process or host. A field that cannot be read is absent, never zero."""
+
+from __future__ import annotations
+
+from trackmerge.records import Key, Op, Scope
+
+Readings = dict[Key, float]
+GIB = 2**30
+MIB = 2**20
+
+
+def stat(name: str, *, adds_up: bool = False) -> Key:
+    scope = Scope.NODE_SAMPLE if name.startswith("host/") else Scope.RANK_SAMPLE
+    return Key(name, scope, Op.SUM if adds_up else Op.MEAN)
+
+
+class Rates:
+    """Turns growing counters into rates. A first reading, or one after a reset, gives none."""
+
+    def __init__(self) -> None:
+        self._last: dict[Key, tuple[float, float]] = {}
+
+    def per_second(self, counters: Readings, now: float) -> Readings:
+        rates = {}
+        for key, count in counters.items():
+            before, then = self._last.get(key, (count, now))
+            if now > then and count >= before:
+                rates[key] = (count - before) / (now - then)
+            self._last[key] = (count, now)
+        return rates

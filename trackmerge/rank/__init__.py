@@ -1,0 +1,1 @@
+"""The buffer, timers, sampler and sender of one rank."""

@@ -1,0 +1,86 @@
+"""Finished cells that wait for the hub, within a limit. Detail is dropped before the user's own values."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from trackmerge.records import CELL, MAX_KEYS_PER_RANK, Key, Scope, Table
+
+logger = logging.getLogger(__name__)
+
+_CELLS_PER_FRAME = 20_000
+_MAX_KEY_CHARACTERS = 4_000_000  # Of all keys together, so that any frame fits the hub's limit.
+_KEPT_FOR_OURS = 200
+
+
+class Outbox:
+    def __init__(self, rank: int, limit: int) -> None:
+        self.cells: list[tuple[Any, ...]] = []
+        self.dropped = self.size = 0
+        self._rank, self._limit = rank, limit
+        self._chunks: deque[Table] = deque()
+        self._numbers: dict[Key, int] = {}
+        self._keys: list[Key] = []
+        self._is_detail = np.zeros(MAX_KEYS_PER_RANK, bool)
+        self._characters = 0
+        self._reasons: set[str] = set()
+        self._table = (b"", b"")
+
+    def number(self, key: Key) -> int | None:
+        """None for a key past the limit."""
+        if key not in self._numbers:
+            room = MAX_KEYS_PER_RANK - (_KEPT_FOR_OURS if key.scope == Scope.USER else 0)
+            if len(self._keys) >= room or self._characters > _MAX_KEY_CHARACTERS:
+                return None
+            self._is_detail[len(self._keys)] = key.scope != Scope.USER
+            self._numbers[key] = len(self._keys)
+            self._keys.append(key)
+            self._characters += len(key.name)
+        return self._numbers[key]
+
+    def pack(self) -> None:
+        """Moves `cells` into compact storage."""
+        if not self.cells:
+            return
+        chunk, offered = np.array(self.cells, CELL), len(self.cells)
+        self.cells.clear()
+        if self.size + offered > self._limit / 2:
+            chunk = chunk[~self._is_detail[chunk["key"]]][: self._limit - self.size]
+            self.drop(offered - len(chunk), "its buffer is full (TRACKMERGE_MAX_BUFFERED_VALUES)")
+        if len(chunk):
+            self._chunks.append(chunk)
+            self.size += len(chunk)
+
+    def drop(self, count: int, reason: str) -> None:
+        self.dropped += count
+        if count and reason not in self._reasons:
+            self._reasons.add(reason)
+            logger.warning(
+                "trackmerge: rank %d is dropping values, because %s. health/dropped_values counts them.",
+                self._rank,
+                reason,
+            )
+
+    def count_own(self) -> int:
+        """How many of the waiting values the user logged."""
+        return sum(int((~self._is_detail[chunk["key"]]).sum()) for chunk in self._chunks)
+
+    def take(self, still_open: list[tuple[Any, ...]], offset: float) -> tuple[bytes, bytes, bytes]:
+        """A frame's keys, finished cells and open cells, with times moved onto the hub's clock."""
+        self.pack()
+        chunks, size = [], 0
+        while self._chunks and size < _CELLS_PER_FRAME:
+            chunks.append(self._chunks.popleft().tobytes())
+            size += len(chunks[-1]) // CELL.itemsize
+        self.size -= size
+        cells = np.frombuffer(bytearray().join([*chunks, np.array(still_open, CELL).tobytes()]), CELL)
+        used, cells["key"] = np.unique(cells["key"], return_inverse=True)
+        cells["time"] += offset
+        if used.tobytes() != self._table[0] or not self._table[1]:
+            self._table = used.tobytes(), msgspec.msgpack.encode([self._keys[n] for n in used.tolist()])
+        return self._table[1], cells[:size].tobytes(), cells[size:].tobytes()

@@ -1,0 +1,156 @@
+"""The training thread's side of `log`: check, copy, append. It does no I/O, and waits for nothing."""
+
+from __future__ import annotations
+
+import logging
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from trackmerge.probes.cuda import Devices
+from trackmerge.rank.staging import STAGING, Copy
+from trackmerge.rank.values import Reader, Unreadable, flatten, read_step
+from trackmerge.records import Key, Op, Scope
+
+logger = logging.getLogger(__name__)
+
+OPS = {"mean": Op.MEAN, "sum": Op.SUM, "min": Op.MIN, "max": Op.MAX}
+_PLAIN = frozenset((float, int, bool))
+_MAX_LAYOUTS = 1_000
+_MAX_WARNINGS = 100
+
+# time, step, keys, values, weight, whole, copies. With `keys` None, the call is a flush.
+# `whole` marks values that a framework has already reduced over time: each call is then one point.
+Call = tuple[float, int | None, "Layout | None", Any, Any, bool, list[Copy] | None]
+
+
+class Layout:
+    """The keys of a call, checked once. `series` is the folder's own cache."""
+
+    __slots__ = ("folder", "keys", "series")
+
+    def __init__(self, names: tuple[str, ...], scope: Scope, op: Op) -> None:
+        self.keys = [Key(name, scope, op) for name in names]
+        self.folder: object = None
+        self.series: list[Any] = []
+
+
+class Recorder:
+    def __init__(self, limit: int) -> None:
+        self.calls: deque[Call] = deque()
+        self.dropped = 0
+        self.progressed: float | None = None  # When a value or a timed phase last came.
+        self.phase = ""
+        self.devices = Devices()
+        self.devices_due = False  # The sampler asks for a fresh look at the current device.
+        self.on_log: Callable[[int | None], None] | None = None
+        # Offered each value that is no number. Says whether it has been dealt with.
+        self.pass_through: Callable[[str, Any, int | None], bool] = lambda key, value, step: False
+        self._limit = limit
+        self._layouts: dict[object, Layout] = {}
+        self._warned: set[str] = set()
+
+    def record(self, metrics: Mapping[str, Any], step: Any, weight: Any, reduce: str) -> None:
+        """The usual call, with known keys and plain numbers or CPU scalars, takes the short way."""
+        try:
+            layout = self._layouts[reduce, tuple(metrics)]
+            values = tuple(metrics.values())
+        except (KeyError, TypeError, AttributeError):
+            return self.record_any(metrics, step, weight, op_named(reduce), remember_as=reduce)
+        if not (
+            (step is None or (type(step) is int and 0 <= step < 2**62))
+            and type(weight) in _PLAIN
+            and 0 <= weight < math.inf
+            and (_PLAIN.issuperset(map(type, values)) or (values := _scalars(values)))
+        ):
+            return self.record_any(metrics, step, weight, OPS[reduce])
+        return self._append(step, layout, values, weight if reduce == "mean" else 1.0, False, None)
+
+    def record_any(
+        self,
+        metrics: Mapping[str, Any],
+        step: Any,
+        weight: Any,
+        op: Op,
+        *,
+        scope: Scope = Scope.USER,
+        whole: bool = False,
+        remember_as: str | None = None,
+    ) -> None:
+        step = None if step is None else read_step(step)
+        reader = Reader(weight, op)
+        read, others = {}, []
+        for name, value in flatten(metrics):
+            try:
+                read[name] = reader.read(name, value)
+            except Unreadable as reason:
+                others.append((name, value, reason))
+        for name, value, why in others:
+            if not self.pass_through(name, value, step):
+                self.skip(name, str(why))
+        names = tuple(read)
+        layout = self._layout((op, scope, names), names, scope, op)
+        if remember_as and names == tuple(metrics):
+            self._layouts[remember_as, names] = layout
+        copies = STAGING.copy(reader.waiting) if reader.waiting and self._has_room(len(names)) else None
+        if reader.waiting and copies is None:
+            return self._overflow(len(names))
+        return self._append(
+            step, layout, tuple(read.values()), reader.weight, whole, copies, scope == Scope.USER
+        )
+
+    def flush(self) -> None:
+        self.calls.append((time.time(), None, None, (), 1.0, False, None))
+
+    def skip(self, name: str, reason: str) -> None:
+        if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
+            self._warned.add(name)
+            logger.warning("trackmerge: %r is skipped, because it is %s.", name, reason)
+
+    def _append(
+        self,
+        step: int | None,
+        layout: Layout,
+        values: Any,
+        weight: Any,
+        whole: bool,
+        copies: list[Copy] | None,
+        by_user: bool = True,
+    ) -> None:
+        now = self.progressed = time.time()
+        if copies or len(self.calls) * (len(values) + 4) < self._limit:
+            self.calls.append((now, step, layout, values, weight, whole, copies))
+        else:
+            self._overflow(len(values))
+        if self.devices_due:
+            self.devices_due = False
+            self.devices.note()
+        if self.on_log and by_user:
+            self.on_log(step)
+
+    def _has_room(self, width: int) -> bool:
+        return len(self.calls) * (width + 4) < self._limit
+
+    def _overflow(self, count: int) -> None:
+        self.dropped += count
+
+    def _layout(self, identity: object, names: tuple[str, ...], scope: Scope, op: Op) -> Layout:
+        if identity not in self._layouts and len(self._layouts) >= _MAX_LAYOUTS:
+            self._layouts.clear()
+        return self._layouts.get(identity) or self._layouts.setdefault(identity, Layout(names, scope, op))
+
+
+def op_named(reduce: object) -> Op:
+    if not isinstance(reduce, str) or reduce not in OPS:
+        raise ValueError(f"trackmerge: reduce must be 'mean', 'sum', 'min' or 'max', not {reduce!r}")
+    return OPS[reduce]
+
+
+def _scalars(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The values as Python numbers if all are plain or CPU scalars, else nothing."""
+    tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
+    numbers = [v.item() if type(v) is tensor and v.is_cpu and not v.ndim else v for v in values]
+    return tuple(numbers) if _PLAIN.issuperset(map(type, numbers)) else ()

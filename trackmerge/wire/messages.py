@@ -1,0 +1,113 @@
+"""The messages between ranks and hub, and the checks on those that arrive."""
+
+from __future__ import annotations
+
+import msgspec
+import numpy as np
+
+from trackmerge.records import (
+    CELL,
+    MAX_KEY_LENGTH,
+    MAX_KEYS_PER_RANK,
+    Address,
+    Frame,
+    Key,
+    Outcome,
+    Page,
+    Standing,
+)
+
+MAX_MESSAGE_BYTES = 32 * 2**20
+_MAX_TEXT = 20_000
+_ROOM_FOR_AFFIXES = 32  # As in rate/<key>_per_second.
+
+
+class Refused(Exception):
+    """A message is malformed, or past a limit."""
+
+
+class Ack(msgspec.Struct, tag=True, omit_defaults=True):
+    """The hub's answer to a frame. With `ended`, the frame was not taken and no later one will be."""
+
+    sequence: int = -1
+    time: float = 0.0
+    samples_host: bool = False
+    ended: bool = False
+
+
+class Drain(msgspec.Struct, tag=True):
+    """Asks the hub to publish and deliver all that it has. Repeating the request polls its progress.
+
+    It waits for the other ranks until `wait_until`. Times are `time.monotonic()` on rank 0's host.
+    With an `outcome` the hub then exits. Otherwise it carries on, without the sink numbered `release`.
+    """
+
+    wait_until: float
+    deadline: float
+    outcome: Outcome | None = None
+    release: int | None = None
+
+
+class Progress(msgspec.Struct, tag=True):
+    done: bool = False
+    ended: list[int] = []  # The sinks whose runs the hub has ended.
+
+
+class Fetch(msgspec.Struct, tag=True):
+    """A forwarder in rank 0 says how far it has got, and asks for the next page."""
+
+    sink: int
+    standing: Standing
+
+
+class Fetched(msgspec.Struct, tag=True):
+    page: Page
+
+
+class Configure(msgspec.Struct, tag=True):
+    """Passes on options of the sinks that changed after the hub started."""
+
+    sinks: list[Address]
+
+
+Request = Drain | Fetch | Configure
+Reply = Ack | Progress | Fetched
+
+encode = msgspec.msgpack.encode
+decode_reply = msgspec.msgpack.Decoder(Reply).decode
+_decode = msgspec.msgpack.Decoder(Frame | Request).decode
+_decode_keys = msgspec.msgpack.Decoder(list[Key]).decode
+
+
+def decode(data: bytes) -> Frame | Request:
+    try:
+        message: Frame | Request = _decode(data)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Refused(f"it cannot be decoded ({str(error)[:200]})") from None
+    if isinstance(message, Frame):
+        origin, pulse = message.origin, message.pulse
+        if len(origin.host) + len(origin.gpu) + len(pulse.phase) + len(pulse.stack) > _MAX_TEXT:
+            raise Refused("its text is too long")
+        if not (0 <= message.dropped < 2**48 and 0 <= (origin.node or 0) < 2**20):
+            raise Refused("a number in it is out of range")
+    return message
+
+
+def decode_keys(data: bytes) -> list[Key]:
+    # The count stands in the list's first bytes, so a huge list is refused without being built.
+    if data[:1] == b"\xdd" or (data[:1] == b"\xdc" and int.from_bytes(data[1:3], "big") > MAX_KEYS_PER_RANK):
+        raise Refused(f"it has more than {MAX_KEYS_PER_RANK:,} keys")
+    try:
+        keys: list[Key] = _decode_keys(data)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Refused(f"its keys cannot be decoded ({str(error)[:200]})") from None
+    if any(len(key.name) > MAX_KEY_LENGTH + _ROOM_FOR_AFFIXES for key in keys):
+        raise Refused(f"a key has more than {MAX_KEY_LENGTH:,} characters")
+    return keys
+
+
+def check_cells(frame: Frame, key_count: int) -> None:
+    if len(frame.finished) % CELL.itemsize or len(frame.open) % CELL.itemsize:
+        raise Refused("a cell is cut short")
+    if (data := frame.finished + frame.open) and np.frombuffer(data, CELL)["key"].max() >= key_count:
+        raise Refused("a cell has no key")

@@ -1,0 +1,138 @@
+"""Hands the hub's address and key from rank 0 to the other ranks.
+
+It goes through the job's store, and through a private file on the node. The file serves jobs that have no
+process group yet, or whose group ends before a rank has looked. Either may hold the address of an earlier
+hub, so a rank keeps looking until one answers. No call here waits for a key to appear.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import hashlib
+import importlib
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trackmerge.wire.sockets import Endpoint
+
+_AGENT_DELAY = 2.0  # How long a job on several nodes may go without a group before torchrun's store is used.
+_STORE_ERRORS = (RuntimeError, OSError, ValueError)
+
+
+def group_store() -> Any:
+    """The default process group's store, or None. torch has no public way to ask for it."""
+    dist = sys.modules.get("torch.distributed")
+    try:
+        return dist.distributed_c10d._get_default_store() if dist and dist.is_initialized() else None
+    except (AttributeError, *_STORE_ERRORS):
+        return None
+
+
+def _innermost(store: Any) -> Any:
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
+
+
+def master_host() -> str | None:
+    """The host of the job's store."""
+    return getattr(_innermost(group_store()), "host", None) or os.environ.get("MASTER_ADDR") or None
+
+
+class Rendezvous:
+    """Ranks that give the same `name` find each other."""
+
+    def __init__(self, name: str) -> None:
+        self._key = f"trackmerge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+        self._store = group_store()
+        self._started = time.monotonic()
+        self._told_group = self._tried_agent = False
+        inner = _innermost(self._store)
+        by_store = getattr(inner, "path", None) or getattr(inner, "port", None)
+        by_launcher = os.environ.get("MASTER_PORT") or (None if by_store else f"parent {os.getppid()}")
+        self._files = [path for job in (by_store, by_launcher) if job and (path := self._file(job))]
+
+    def announce(self, endpoint: Endpoint) -> None:
+        for path in self._files:
+            with contextlib.suppress(OSError):
+                draft = path.with_suffix(f".{os.getpid()}")
+                draft.write_bytes(msgspec.json.encode(endpoint))
+                draft.replace(path)
+        # Holding on to the store would keep its server alive after the user has destroyed the group.
+        self._store = None
+        self.repeat(endpoint)
+
+    def repeat(self, endpoint: Endpoint) -> None:
+        """Tells the store, if there is one by now that has not been told."""
+        if self._told_group:
+            return
+        group = group_store()
+        if (store := group or self._agent_store()) is not None:
+            self._told_group = group is not None
+            with contextlib.suppress(*_STORE_ERRORS):
+                store.set(self._key, msgspec.json.encode(endpoint))
+
+    def withdraw(self, endpoint: Endpoint) -> None:
+        for path in self._files:
+            if _read(path) == endpoint:
+                path.unlink(missing_ok=True)
+
+    def look(self) -> Endpoint | None:
+        local = _read(self._files[0]) if self._files else None
+        group = group_store()
+        if group is None and local:
+            return local
+        self._store = group or self._store or self._agent_store()
+        try:
+            if self._store is not None and self._store.check([self._key]):
+                return msgspec.json.decode(self._store.get(self._key), type=Endpoint)
+        except _STORE_ERRORS:
+            self._store = None
+        return local
+
+    def leave(self) -> None:
+        self._store = None
+
+    def _agent_store(self) -> Any:
+        env = os.environ
+        if (
+            self._tried_agent
+            or env.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+            or env.get("LOCAL_WORLD_SIZE") == env.get("WORLD_SIZE")
+            or time.monotonic() - self._started < _AGENT_DELAY
+        ):
+            return None
+        self._tried_agent = True
+        connect = importlib.import_module("torch.distributed").TCPStore
+
+        try:
+            return connect(env["MASTER_ADDR"], int(env["MASTER_PORT"]), timeout=datetime.timedelta(seconds=5))
+        except (KeyError, *_STORE_ERRORS):
+            return None
+
+    def _file(self, job: object) -> Path | None:
+        try:
+            folder = Path(tempfile.gettempdir()) / f"trackmerge-{os.getuid()}"
+            folder.mkdir(mode=0o700, exist_ok=True)
+            found = folder.lstat()
+        except OSError:
+            return None
+        # The file holds the job's key, so a folder that someone else can read is of no use.
+        if found.st_uid != os.getuid() or found.st_mode & 0o077:
+            return None
+        name = f"{job} {os.environ.get('TORCHELASTIC_RUN_ID')} {self._key}"
+        return folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
+
+
+def _read(path: Path) -> Endpoint | None:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Endpoint)
+    except (OSError, ValueError):
+        return None
