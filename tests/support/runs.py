@@ -1,0 +1,107 @@
+"""Reads a run back from where a user would look."""
+
+import json
+import struct
+from collections import defaultdict
+from pathlib import Path
+
+
+class Run:
+    def __init__(self):
+        self.points = defaultdict(list)  # key -> (step, value, time), in the tracker's order
+
+    @property
+    def keys(self):
+        return {key for key, points in self.points.items() if points}
+
+    def history(self, key):
+        return [(step, value) for step, value, _ in self.points[key]]
+
+    def values(self, key):
+        return [value for _, value, _ in self.points[key]]
+
+    def times(self, key):
+        return [time for _, _, time in self.points[key]]
+
+
+def read_sink(path):
+    run = Run()
+    for line in path.read_text().splitlines(True) if path.exists() else []:
+        step, time, values = json.loads(line) if line.endswith("\n") else (0, 0, {})
+        for key, value in values.items():
+            run.points[key].append((step, value, time))
+    return run
+
+
+def read_mlflow(uri):
+    """Every run of the store, oldest first. Points are ordered by time, as MLflow orders them."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri)
+    experiments = [experiment.experiment_id for experiment in client.search_experiments()]
+    runs = []
+    for found in client.search_runs(experiments, order_by=["start_time ASC"]):
+        run = Run()
+        run.client, run.id, run.info, run.data = client, found.info.run_id, found.info, found.data
+        for key in found.data.metrics:
+            metrics = sorted(client.get_metric_history(run.id, key), key=lambda m: (m.timestamp, m.step))
+            run.points[key] = [(metric.step, metric.value, metric.timestamp / 1000) for metric in metrics]
+        runs.append(run)
+    return runs
+
+
+def wandb_records(path):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, position, payload = path.read_bytes(), 7, b""
+    while position + 7 <= len(data):
+        if (room := 32768 - position % 32768) < 7:
+            position += room
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, position)
+        payload += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4) and position <= len(data):
+            yield Record.FromString(payload)
+            payload = b""
+
+
+def wandb_run(rows):
+    """A point's step is its row's value of the first axis that the row has."""
+    run = Run()
+    run.rows = rows
+    axes = ("trackmerge/seconds", "trackmerge/step", "trainer/global_step", "train/global_step", "_step")
+    for row in rows:
+        step = next((row[axis] for axis in axes if axis in row), None)
+        for key, value in row.items():
+            run.points[key].append((step, value, row.get("_timestamp")))
+    return run
+
+
+def read_wandb(folder):
+    """All offline files below a folder as one run, with `records`, `ids`, `axes` and `exit_codes`."""
+    records = [record for path in sorted(Path(folder).rglob("*.wandb")) for record in wandb_records(path)]
+    of = lambda kind: [getattr(record, kind) for record in records if record.HasField(kind)]  # noqa: E731
+    run = wandb_run(
+        [
+            {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in history.item}
+            for history in of("history")
+        ]
+    )
+    run.records, run.ids = records, {record.run_id for record in of("run")}
+    run.axes = {
+        metric.name or metric.glob_name: metric.step_metric for metric in of("metric") if metric.step_metric
+    }
+    run.exit_codes = [record.exit_code for record in of("exit")]
+    return run
+
+
+def read_tensorboard(folder):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    events = EventAccumulator(str(folder), {"scalars": 0, "tensors": 0}, purge_orphaned_data=False).Reload()
+    run = Run()
+    run.texts = events.Tags()["tensors"]
+    for key in events.Tags()["scalars"]:
+        run.points[key] = [(event.step, event.value, event.wall_time) for event in events.Scalars(key)]
+    return run

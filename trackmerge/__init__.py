@@ -1,0 +1,22 @@
+"""Every rank's metrics and GPU stats in one W&B or MLflow run."""
+
+import typing as _typing
+
+from trackmerge.records import Row
+from trackmerge.sinks.base import Sink
+from trackmerge.tracker import Tracker
+from trackmerge.wrap import wrap
+
+__all__ = ["Row", "Settings", "Sink", "Tracker", "wrap"]
+
+if _typing.TYPE_CHECKING:
+    from trackmerge.settings import Settings
+else:
+
+    def __getattr__(name: str) -> object:
+        # pydantic would double the time that this import takes.
+        if name != "Settings":
+            raise AttributeError(f"module 'trackmerge' has no attribute {name!r}")
+        from trackmerge.settings import Settings
+
+        return Settings

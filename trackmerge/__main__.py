@@ -1,0 +1,3 @@
+from trackmerge.cli import main
+
+main(prog_name="trackmerge")

@@ -1,0 +1,1 @@
+"""The process that ties the stages together: receive, journal, merge, budget, forward."""

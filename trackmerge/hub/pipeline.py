@@ -1,0 +1,215 @@
+"""From frames to the journal's rows. A new pipeline on an old folder carries on where the last one stopped."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import time
+from collections import deque
+
+import numpy as np
+
+from trackmerge import keys
+from trackmerge.journal import blocks, entries, framelog
+from trackmerge.journal.attempt import Attempt, Status
+from trackmerge.journal.entries import Head
+from trackmerge.journal.framelog import Checkpoint, FrameLog
+from trackmerge.journal.rowlog import RowLog
+from trackmerge.merge.diagnosis import Diagnosis
+from trackmerge.merge.merger import Merger
+from trackmerge.merge.roster import Roster
+from trackmerge.merge.rows import RowMaker
+from trackmerge.records import (
+    MAX_KEYS_PER_JOB,
+    Finding,
+    Frame,
+    Key,
+    Manifest,
+    Op,
+    Outcome,
+    Points,
+    Scope,
+    Table,
+)
+from trackmerge.wire import messages
+from trackmerge.wire.messages import Refused
+
+logger = logging.getLogger(__name__)
+
+_SEGMENT_BYTES = 32 * 2**20
+_SEGMENT_SECONDS = 30.0
+_HEALTH_INTERVAL = 5.0
+_KEY_CACHE_BYTES = 16 * 2**20
+
+
+class Pipeline:
+    """`now` is the hub's own clock, in seconds from any start."""
+
+    def __init__(self, attempt: Attempt, manifest: Manifest, now: float) -> None:
+        config = manifest.config
+        self.roster = Roster(manifest.world_size, config.stall_timeout, now)
+        self.roster.name_first_node(socket.gethostname())
+        self.merger = Merger(self.roster)
+        self.refused_by_sinks = 0
+        self._attempt = attempt
+        self._diagnosis = Diagnosis(self.roster, config)
+        self._maker = RowMaker(config, manifest.world_size, now)
+        self._numbers: dict[bytes, Table] = {}
+        self._numbers_bytes = 0
+        self._ops: dict[str, Op | None] = {}
+        self._findings: list[Finding] = []
+        self._dropped_before = self._reported = 0
+        self._reported_at = self._rotated = now
+        self._recent: deque[int] = deque([0], maxlen=2)
+        self._said_thinned = False
+        self.rows = RowLog(attempt.rows_path, config.max_journal_size, self._recover(now))
+        self._frames = FrameLog(attempt.folder, now)
+        self._rotate(now)
+
+    def accept(self, frame: Frame, data: bytes, now: float) -> None:
+        """Once this returns, the frame may be acknowledged."""
+        if self._take(frame, now):
+            self._frames.append(data)
+
+    def lose(self, rank: int) -> None:
+        self._diagnosis.note(self.roster.lose(rank, time.time()))
+
+    def tick(self, now: float, *, everything: bool = False) -> None:
+        self.roster.expire(now)
+        for points, previous in self.merger.publish(now, everything=everything):
+            self._diagnosis.observe(points)
+            self._maker.add(points, previous)
+            self._write(points, now)
+        if not everything:
+            self._diagnosis.check(now, time.time())
+        self._report_dropped(now, urgent=everything)
+        self._write(Points.empty(), now, closing=everything)
+        if self._frames.size > _SEGMENT_BYTES or now - self._rotated > _SEGMENT_SECONDS:
+            self._rotate(now)
+
+    def save_status(self, outcome: Outcome | None = None) -> None:
+        ranks = [rank.status for rank in self.roster.ranks]
+        status = Status(time.time(), socket.gethostname(), os.getpid(), ranks, self._recent[0], outcome)
+        self._attempt.save_status(status)
+
+    def close(self, outcome: Outcome) -> None:
+        """Call it after a tick of everything."""
+        self.rows.close()
+        self._frames.discard()
+        self.save_status(outcome)
+
+    def _take(self, frame: Frame, now: float) -> bool:
+        if not self.roster.admits(frame.origin):
+            raise Refused(f"this job has no rank {frame.origin.rank}, or another process has it")
+        numbers = self._numbers.get(frame.keys)
+        if numbers is None:
+            numbers = self._learn(frame.keys)
+        messages.check_cells(frame, len(numbers))
+        if new := self.roster.hear(frame, now, time.time()):
+            self.merger.add(frame.origin.rank, numbers, frame.finished, frame.open)
+        return new
+
+    def _learn(self, encoded: bytes) -> Table:
+        listed = messages.decode_keys(encoded)
+        # Past the limit a key gets no number. The merger counts its values as dropped.
+        numbers = [self.merger.number(key) if self._admit(key) else -1 for key in listed]
+        self._numbers_bytes += len(encoded) + 300
+        if self._numbers_bytes > _KEY_CACHE_BYTES:
+            self._numbers.clear()
+            self._numbers_bytes = 0
+        return self._numbers.setdefault(encoded, np.array(numbers, np.int64))
+
+    def _admit(self, key: Key) -> bool:
+        if len(self.merger.keys) >= MAX_KEYS_PER_JOB and not self.merger.knows(key):
+            return False
+        if key.scope == Scope.USER:
+            self._maker.reserve(key.name)
+            if key.op != Op.SAME and self._ops.setdefault(key.name, key.op) not in (key.op, None):
+                self._ops[key.name] = None
+                logger.warning(
+                    "trackmerge: %r is logged with more than one `reduce`. Each kind is merged on its own, "
+                    "so a step can have two points.",
+                    key.name,
+                )
+        return True
+
+    def _write(self, points: Points, now: float, *, closing: bool = False) -> None:
+        findings = self._diagnosis.take()
+        for finding in findings:
+            if finding.text:
+                logger.warning("trackmerge: %s", finding.text)
+            if finding.kind in keys.HEALTH and finding.rank is not None:
+                step = self.roster.last_step if finding.step is None else finding.step
+                self._maker.add_health(keys.HEALTH[finding.kind], finding.rank, step, finding.time)
+        self._findings += findings
+        rows = self._maker.take(now, closing=closing)
+        if rows or findings or len(points.table):
+            self.rows.append(
+                Head(rows, [finding for finding in findings if finding.text], self._reported), points
+            )
+        if self._maker.budget.thinned and not self._said_thinned:
+            self._said_thinned = True
+            logger.info(
+                "trackmerge: per-rank series are over TRACKMERGE_MAX_VALUES_PER_MINUTE, so the tracker gets "
+                "each window's extremes. Merged curves and the journal keep every point."
+            )
+
+    def _report_dropped(self, now: float, *, urgent: bool) -> None:
+        own = self.merger.dropped + self.rows.dropped + self.refused_by_sinks
+        total = self._dropped_before + own + self.roster.dropped()
+        if total > self._reported and (urgent or now - self._reported_at > _HEALTH_INTERVAL):
+            if self.merger.dropped and not self._reported:
+                logger.warning(
+                    "trackmerge: values came too long after their point was published, or the job has over "
+                    "%s keys. health/dropped_values counts them.",
+                    f"{MAX_KEYS_PER_JOB:,}",
+                )
+            self._reported, self._reported_at = total, now
+            self._maker.add_health(keys.DROPPED_VALUES, total, self.roster.last_step, time.time())
+
+    def _rotate(self, now: float) -> None:
+        self._rotated = now
+        self._recent.append(self.rows.end)
+        if not self.rows.on_disk:
+            self._frames.discard()
+            return
+        self.rows.sync()
+        dropped = self._dropped_before + self.merger.dropped + self.rows.dropped
+        self._frames.rotate(
+            Checkpoint(self.rows.end, self.merger.dump_visits(), self._findings, dropped), now
+        )
+        self._frames.trim(min(self.merger.settled(), now))
+
+    def _recover(self, now: float) -> int:
+        """Restores what was published, and replays the frames. Returns how much of the rows file is sound."""
+        checkpoint, frames = framelog.replay(self._attempt.folder)
+        self.merger.load_visits(checkpoint.visits)
+        self._findings, self._dropped_before = checkpoint.findings, checkpoint.dropped
+        sound = min(checkpoint.position, self._attempt.size())
+        with contextlib.suppress(OSError, blocks.Damage, *entries.UNREADABLE):
+            for block in blocks.scan(self._attempt.rows_path, sound):
+                head = entries.decode_head(block.head)
+                self.merger.restore(entries.decode_points(block.tail))
+                self._findings += head.findings
+                self._reported, sound = head.dropped, block.end
+        self._diagnosis.recall(self._findings)
+        for key in self.merger.keys:
+            self._admit(key)
+        self.roster.recall(self._attempt.status().ranks)
+        for data in frames:
+            with contextlib.suppress(Refused):
+                if isinstance(frame := messages.decode(data), Frame):
+                    self._take(frame, now)
+        return sound
+
+
+def settle(attempt: Attempt) -> None:
+    """Merges what a hub that died had received but not published. It does nothing to any other journal."""
+    if attempt.running() or attempt.status().outcome is not None or not framelog.segments(attempt.folder):
+        return
+    if os.access(attempt.folder, os.W_OK):
+        pipeline = Pipeline(attempt, attempt.manifest(), 0.0)
+        pipeline.tick(0.0, everything=True)
+        pipeline.close("killed")

@@ -1,0 +1,43 @@
+"""The entry point of the hub process."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import resource
+import signal
+import sys
+import traceback
+
+import msgspec
+
+from trackmerge.hub.server import Hub
+from trackmerge.wire.launch import Launch
+
+
+def log_to_stderr() -> None:
+    ours = logging.getLogger("trackmerge")
+    ours.addHandler(logging.StreamHandler())
+    ours.setLevel(logging.INFO)
+    ours.propagate = False
+    logging.raiseExceptions = False  # The job's stderr may close before the hub is done.
+
+
+def main() -> None:
+    # A scheduler signals every process of the job. The hub leaves when rank 0 has, with the data delivered.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)
+    with contextlib.suppress(OSError, ValueError):  # Each rank takes a descriptor.
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    log_to_stderr()
+    status = 1
+    try:
+        Hub(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Launch)).run()
+        status = 0
+    except Exception:
+        traceback.print_exc()
+    finally:
+        # A forwarder may be stuck in a request, and the trackers' exit hooks must not end the user's run.
+        os._exit(status)

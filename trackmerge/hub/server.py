@@ -1,0 +1,237 @@
+"""The hub's loop: it answers ranks, ticks the pipeline, and winds the job up."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from trackmerge.hub.outlets import Outlet
+from trackmerge.hub.pipeline import Pipeline
+from trackmerge.hub.presenter import Presenter
+from trackmerge.journal.attempt import Attempt, attempts
+from trackmerge.records import Frame
+from trackmerge.sinks import catalog
+from trackmerge.wire import messages, sockets
+from trackmerge.wire.launch import Launch
+from trackmerge.wire.messages import Ack, Configure, Drain, Fetch, Fetched, Progress, Refused, Reply
+
+logger = logging.getLogger(__name__)
+
+_TICK = 0.25
+_HURRIED_TICK = 0.02
+_STATUS_INTERVAL = 2.0
+_RECONNECT_GRACE = 10.0  # How long a rank has to find a restarted hub.
+_FIRST_FRAMES = 1.5  # Frames that were queued while the hub loaded arrive within this time.
+_ORPHAN_WAIT = 5.0
+_ENDING_RESERVE = 1.5  # A run that is ours is ended this long before the deadline, delivered or not.
+_MAX_REFUSALS_SAID = 5
+
+
+class Hub:
+    def __init__(self, launch: Launch) -> None:
+        self._socket = sockets.serve(launch.endpoint, launch.descriptor, launch.secret)
+        self._parent, self._manifest = launch.parent, launch.manifest
+        attempt = Attempt(Path(launch.folder))
+        _introduce(attempt, launch)
+        self._now, self._clock_read = 0.0, time.monotonic()
+        self._pipeline = Pipeline(attempt, self._manifest, self._now)
+        self._pipeline.save_status()
+        self._status_saved = self._now
+        sinks = range(len(self._manifest.sinks))
+        self._outlets = [Outlet(number, attempt, self._manifest, self._pipeline.rows) for number in sinks]
+        destinations = [outlet.destination for outlet in self._outlets if outlet.destination]
+        self._presenter = Presenter(attempt, self._manifest, destinations)
+        self._routes: dict[int, bytes] = {}
+        self._refusals: set[str] = set()
+        self._drain: Drain | None = None
+        self._drain_began = 0.0
+        self._sealed = self._done = self._ended = self._orphaned = self._told_done = False
+
+    def run(self) -> None:
+        while not self._over():
+            draining = self._drain is not None and not self._done
+            self._receive(time.monotonic() + (_HURRIED_TICK if draining or self._ended else _TICK))
+            self._tick()
+
+    def _over(self) -> bool:
+        drain = self._drain
+        waiting = drain is not None and time.monotonic() < drain.deadline and not self._orphaned
+        return self._ended and self._done and (self._told_done or not waiting)
+
+    def _read_clock(self) -> None:
+        # If the hub was stopped, that time does not count as silence of the ranks.
+        read = time.monotonic()
+        self._now, self._clock_read = self._now + min(read - self._clock_read, 1.0), read
+
+    def _receive(self, until: float) -> None:
+        while (left := until - time.monotonic()) > 0 and self._socket.poll(max(round(left * 1000), 1)):
+            self._read_clock()
+            for _ in range(256):
+                try:
+                    route, *parts = self._socket.recv_multipart(zmq.NOBLOCK)
+                except zmq.Again:
+                    break
+                try:
+                    self._reply([route, *parts[:-1]], self._answer(route, parts[-1]))
+                except Refused as reason:
+                    self._refuse(str(reason))
+
+    def _answer(self, route: bytes, data: bytes) -> Reply:
+        message = messages.decode(data)
+        if isinstance(message, Frame):
+            # Ranks of a restarted job may find this hub's address, and must not mix in.
+            stranger = self._orphaned and not self._pipeline.roster.has_met(message.origin)
+            if self._ended or (stranger and self._now > _FIRST_FRAMES):
+                return Ack(ended=True)
+            self._pipeline.accept(message, data, self._now)
+            rank = message.origin.rank
+            self._routes[rank] = route
+            return Ack(message.sequence, time.time(), self._pipeline.roster.samples_host(rank))
+        if isinstance(message, Fetch):
+            if not 0 <= message.sink < len(self._outlets):
+                raise Refused("it names no sink of this job")
+            return Fetched(self._outlets[message.sink].feed(message.standing))
+        if isinstance(message, Configure):
+            for outlet, address in zip(self._outlets, message.sinks, strict=False):
+                outlet.address.options.update(address.options)
+            return Progress()
+        if message != self._drain and not (self._drain and self._drain.outcome):
+            self._begin(message)
+        self._told_done = self._done
+        return Progress(self._done, [number for number, outlet in enumerate(self._outlets) if outlet.ended])
+
+    def _reply(self, envelope: list[bytes], reply: Reply) -> bool:
+        """Says whether the peer is still connected."""
+        try:
+            self._socket.send_multipart([*envelope, messages.encode(reply)], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            return error.errno != zmq.EHOSTUNREACH
+        return True
+
+    def _refuse(self, reason: str) -> None:
+        if reason not in self._refusals and len(self._refusals) < _MAX_REFUSALS_SAID:
+            self._refusals.add(reason)
+            logger.warning("trackmerge: the hub refused a frame, because %s.", reason)
+
+    def _tick(self) -> None:
+        self._read_clock()
+        if self._ended and self._done:
+            return
+        self._watch_parent()
+        pipeline = self._pipeline
+        pipeline.refused_by_sinks = sum(outlet.standing.dropped for outlet in self._outlets)
+        pipeline.rows.delivered = min((outlet.standing.position for outlet in self._outlets), default=0)
+        if not self._ended:
+            self._find_lost()
+        pipeline.tick(self._now, everything=self._ended)
+        if self._drain and not self._done:
+            self._advance(self._drain)
+        if self._now - self._status_saved > _STATUS_INTERVAL and not self._ended:
+            self._status_saved = self._now
+            pipeline.save_status()
+
+    def _find_lost(self) -> None:
+        for rank in self._pipeline.roster.quiet(self._now):
+            route = self._routes.get(rank)
+            if not self._reply([route], Ack()) if route else self._now > _RECONNECT_GRACE:
+                self._pipeline.lose(rank)
+
+    def _watch_parent(self) -> None:
+        if self._orphaned or os.getppid() == self._parent:
+            return
+        self._orphaned = True
+        if self._pipeline.roster.ranks[0].status.state != "closed":
+            self._pipeline.lose(0)
+        if self._drain is None or self._drain.outcome is None:
+            now, timeout = time.monotonic(), self._manifest.config.close_timeout
+            self._begin(Drain(now + min(timeout / 3, _ORPHAN_WAIT), now + timeout * 0.9, "killed"))
+        elif self._sealed:
+            self._abandon_rank_zero()
+
+    def _abandon_rank_zero(self) -> None:
+        for outlet in self._outlets:
+            outlet.orphan()
+            if outlet.destination and outlet.address.kind == "wandb":
+                self._presenter.withdraw(outlet.destination)
+
+    def _begin(self, drain: Drain) -> None:
+        self._drain, self._drain_began = drain, self._now
+        self._sealed = self._done = False
+        for outlet in self._outlets:
+            outlet.hurry(True)
+
+    def _advance(self, drain: Drain) -> None:
+        left = drain.deadline - time.monotonic()
+        if not self._sealed:
+            if time.monotonic() < drain.wait_until and not self._ranks_are_done(drain):
+                return
+            self._seal(drain)
+        outlets = self._outlets if drain.release is None else self._outlets[drain.release :][:1]
+        done = all(outlet.settled for outlet in outlets)
+        if drain.outcome or drain.release is not None:
+            done &= self._presenter.finish(drain.deadline)
+        if drain.outcome and (done or left < _ENDING_RESERVE):
+            done &= all([outlet.end(drain.outcome) for outlet in outlets])  # noqa: C419
+        # A sink may just have refused a value, and that count has yet to be published.
+        done &= self._pipeline.refused_by_sinks == sum(outlet.standing.dropped for outlet in self._outlets)
+        if done or left <= 0:
+            self._finish(drain)
+
+    def _ranks_are_done(self, drain: Drain) -> bool:
+        """A rank that is blocked in a collective is waiting for rank 0, and will log nothing more meanwhile."""
+        return all(
+            not rank.expected
+            or (
+                rank.caught_up > self._drain_began
+                and (rank.pulse.in_collective or (drain.outcome is None and rank.status.rank == 0))
+            )
+            for rank in self._pipeline.roster.ranks
+        )
+
+    def _seal(self, drain: Drain) -> None:
+        self._sealed, self._ended = True, drain.outcome is not None
+        self._pipeline.tick(self._now, everything=True)
+        if not self._ended:
+            return
+        for route in self._routes.values():
+            self._reply([route], Ack(ended=True))
+        missing = [rank.status.rank for rank in self._pipeline.roster.ranks if not rank.status.host]
+        if missing and drain.outcome == "finished":
+            logger.warning(
+                "trackmerge: %d of %d ranks never connected (%s), so merged values leave them out. "
+                "Check that every rank calls wrap; `trackmerge doctor` tests the connection.",
+                len(missing),
+                self._manifest.world_size,
+                ", ".join(f"rank {rank}" for rank in missing[:8]),
+            )
+        if self._orphaned:
+            self._abandon_rank_zero()
+
+    def _finish(self, drain: Drain) -> None:
+        self._done = True
+        if drain.outcome:
+            self._presenter.close()
+            for outlet in self._outlets:
+                outlet.close()
+            self._pipeline.close(drain.outcome)
+            return
+        for number, outlet in enumerate(self._outlets):
+            outlet.hurry(False)
+            if number == drain.release:
+                outlet.release()
+                if outlet.destination:
+                    self._presenter.withdraw(outlet.destination)
+
+
+def _introduce(attempt: Attempt, launch: Launch) -> None:
+    """Writes the manifest. A resumed run keeps the start time of its first attempt."""
+    manifest = launch.manifest
+    for first in attempts(attempt.folder.parent)[:1]:
+        manifest.started = first.started(manifest.started)
+    sinks = [catalog.without_credentials(address) for address in manifest.sinks]
+    attempt.save_manifest(msgspec.structs.replace(manifest, sinks=sinks))

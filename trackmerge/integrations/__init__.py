@@ -1,0 +1,1 @@
+"""Adapters for Lightning, Transformers and Accelerate. Each is imported only when it is used."""

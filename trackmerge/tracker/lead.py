@@ -1,0 +1,169 @@
+"""What rank 0 does besides logging: it runs the hub, and feeds the sinks that live in its own process."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from trackmerge.records import Config, Manifest, Outcome, Page, Standing
+from trackmerge.sinks.base import Target
+from trackmerge.sinks.forwarder import Forwarder
+from trackmerge.tracker.media import Media
+from trackmerge.tracker.opening import Opened
+from trackmerge.wire import messages
+from trackmerge.wire.launch import HubProcess
+from trackmerge.wire.messages import Configure, Drain, Fetch, Fetched, Progress
+from trackmerge.wire.rendezvous import Rendezvous
+from trackmerge.wire.sockets import Line
+
+logger = logging.getLogger(__name__)
+
+_SUPERVISE_INTERVAL = 0.2
+_MARGIN = 0.2  # The hub's deadline is this much earlier than ours, so that it can say what is unsent.
+_EXIT_GRACE = 1.0
+_DELIVERY_RESERVE = 5.0
+_WAIT_AFTER_FAILURE = 5.0
+
+
+class Lead:
+    def __init__(self, config: Config, world_size: int, rendezvous: Rendezvous | None) -> None:
+        self.hub = HubProcess(config, world_size)
+        self._config, self._world_size, self._rendezvous = config, world_size, rendezvous
+        self._forwarders: list[Forwarder] = []
+        self._lines: list[Line] = []
+        self._stop = threading.Event()
+        self._supervisor = threading.Thread(target=self._supervise, name="trackmerge-supervisor", daemon=True)
+        if rendezvous:
+            rendezvous.announce(self.hub.endpoint)
+
+    def start(self, opened: Opened, on_finish: Callable[[Target, Outcome], None]) -> None:
+        self.opened, self.media = opened, Media(opened.targets)
+        for target in opened.targets:
+            target.watch(functools.partial(on_finish, target))
+        self._addresses = [target.address for target in opened.targets]
+        folder = _new_attempt(Path(self._config.dir).absolute(), _run_name(opened.targets))
+        self.folder = str(folder.parent)
+        self.hub.start(str(folder), Manifest(self._world_size, time.time(), self._config, self._addresses))
+        for number, target in enumerate(opened.targets):
+            if target.destination:
+                self._lines.append(line := Line(self.hub.endpoint))
+                feed = functools.partial(_fetch, line, number)
+                self._forwarders.append(
+                    Forwarder(target.destination, feed, self._config.flush_interval, self.folder)
+                )
+                self._forwarders[-1].start()
+        self._supervisor.start()
+
+    def drain(self, deadline: float, wait: float, *, release: Target | None = None) -> None:
+        """Delivers all that has been logged so far, and carries on."""
+        self.media.drain(max(deadline - time.monotonic(), 0) / 2)
+        number = None if release is None else self.opened.targets.index(release)
+        self._await(Drain(time.monotonic() + wait, deadline - _MARGIN, release=number), deadline)
+        for forwarder in self._forwarders:
+            forwarder.hurry(False)
+
+    def wait_for_ranks(self, outcome: Outcome) -> float:
+        """How much of the close timeout may go on the other ranks. The rest is for delivery."""
+        timeout = self._config.close_timeout
+        wait = timeout - min(timeout / 3, _DELIVERY_RESERVE)
+        return wait if outcome == "finished" else min(wait, _WAIT_AFTER_FAILURE)
+
+    def close(self, outcome: Outcome, deadline: float) -> Progress:
+        began = deadline - self._config.close_timeout
+        progress = self._await(
+            Drain(began + self.wait_for_ranks(outcome), deadline - _MARGIN, outcome), deadline
+        )
+        self.media.close(max(deadline - time.monotonic(), 0))
+        self._stop.set()
+        self._supervisor.join(_EXIT_GRACE)
+        if not self.hub.stop(_EXIT_GRACE):
+            logger.warning(
+                "trackmerge: the hub did not finish within the close timeout, so values may be unsent. "
+                "Send what reached it with: trackmerge sync %s",
+                self.folder,
+            )
+        for forwarder, line in zip(self._forwarders, self._lines, strict=True):
+            forwarder.stop(0.3)
+            if forwarder.stopped:
+                line.close()
+        self.withdraw()
+        return progress
+
+    def release(self, outcome: Outcome, progress: Progress, at_exit: bool) -> None:
+        for number, target in enumerate(self.opened.targets):
+            try:
+                target.release(outcome, reachable=number in progress.ended, at_exit=at_exit)
+            except Exception as error:
+                logger.warning("trackmerge: %s could not be closed: %r", target.address.label, error)
+        if outcome == "finished":
+            self.opened.forget()
+
+    def withdraw(self) -> None:
+        self.hub.forget()
+        if self._rendezvous:
+            self._rendezvous.withdraw(self.hub.endpoint)
+
+    def _await(self, drain: Drain, deadline: float) -> Progress:
+        for forwarder in self._forwarders:
+            forwarder.hurry()
+        progress = Progress()
+        with contextlib.closing(Line(self.hub.endpoint)) as line:
+            while not (progress.done or self.hub.ended()):
+                left = deadline - time.monotonic()
+                reply = line.ask(drain, min(max(left, 0.1), 0.5))
+                progress = reply if isinstance(reply, Progress) else progress
+                if left <= 0:
+                    break
+                time.sleep(0 if progress.done else 0.02)
+        return progress
+
+    def _supervise(self) -> None:
+        told = messages.encode(self._addresses)
+        with contextlib.closing(Line(self.hub.endpoint)) as line:
+            while not self._stop.wait(_SUPERVISE_INTERVAL):
+                self.hub.revive()
+                if self._rendezvous:
+                    self._rendezvous.repeat(self.hub.endpoint)
+                if (current := messages.encode(self._addresses)) != told and line.ask(
+                    Configure(self._addresses), 0.5
+                ):
+                    told = current
+
+
+def _fetch(line: Line, number: int, standing: Standing) -> Page | None:
+    reply = line.ask(Fetch(number, standing), 0.25 if standing.position else 1.0)
+    return reply.page if isinstance(reply, Fetched) else None
+
+
+def _run_name(targets: list[Target]) -> str:
+    """The same for every attempt at one tracker run."""
+    run = next((target.address.run for target in targets if target.address.run), None)
+    if run is None:
+        return time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
+    return (
+        run
+        if re.fullmatch(r"\w[\w-]{0,63}", run, re.ASCII)
+        else hashlib.sha256(run.encode()).hexdigest()[:16]
+    )
+
+
+def _new_attempt(root: Path, run: str) -> Path:
+    for number in itertools.count(1):
+        folder = root / run / str(number)
+        if not os.path.lexists(folder):
+            try:
+                folder.mkdir(parents=True)
+            except OSError:
+                if os.path.isdir(folder):
+                    continue  # Another job took this number just now.
+            break  # If the folder could not be made, the hub says so and works in memory.
+    return folder

@@ -1,0 +1,104 @@
+"""Opens what the user wrapped, on rank 0. After an elastic restart it opens the same run again."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from trackmerge.records import Config
+from trackmerge.sinks import catalog
+from trackmerge.sinks.base import Target
+
+_RESUMING = {"mlflow": "MLFLOW_RUN_ID", "wandb": "WANDB_RUN_ID"}
+
+
+class _Note(msgspec.Struct):
+    agent: int
+    runs: list[dict[str, str]]  # For each callable in turn, the variables that make it resume its run.
+
+
+class Opened:
+    """`wrapped` has the shape of what was given, with each callable replaced by its result."""
+
+    def __init__(self, given: Any, config: Config, name: str) -> None:
+        self.targets: list[Target] = []
+        self._interval = config.sample_interval or 1.0
+        self._note_path = _note_path(config, name)
+        self._earlier = self._read_note()
+        self._runs: list[dict[str, str]] = []
+        self.wrapped = self._open(given, owned=False)
+        if self._note_path and any(self._runs) and not config.disabled:
+            with contextlib.suppress(OSError):
+                self._note_path.parent.mkdir(parents=True, exist_ok=True)
+                self._note_path.write_bytes(msgspec.json.encode(_Note(os.getppid(), self._runs)))
+
+    def _open(self, given: Any, owned: bool) -> Any:
+        if catalog.is_maker(given):
+            return self._make(given)
+        if catalog.is_list(given):
+            opened = [self._open(item, owned) for item in given]
+            return given if all(new is old for new, old in zip(opened, given, strict=True)) else opened
+        if not catalog.parts(given) or not (target := catalog.target_for(given, time.time(), self._interval)):
+            return given
+        # An integration that builds its own target says itself who ends the run.
+        target.address.owned |= owned and target is not given
+        self.targets.append(target)
+        return target.wrapped
+
+    def _make(self, maker: Any) -> Any:
+        turn, known = len(self._runs), len(self.targets)
+        self._runs.append({})
+        with _environment(self._earlier[turn] if turn < len(self._earlier) else {}):
+            made = self._open(maker(), owned=True)
+        for address in (target.address for target in self.targets[known:]):
+            if address.kind in _RESUMING:
+                self._runs[turn][_RESUMING[address.kind]] = address.run
+            if address.kind == "wandb":
+                self._runs[turn]["WANDB_RESUME"] = "allow"
+        return made
+
+    def _read_note(self) -> list[dict[str, str]]:
+        try:
+            note = msgspec.json.decode(self._note_path.read_bytes(), type=_Note) if self._note_path else None
+        except (OSError, ValueError):
+            return []
+        # A change of membership restarts the workers without counting a restart, but under the same agent.
+        restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        return note.runs if note and (restarted or note.agent == os.getppid()) else []
+
+    def forget(self) -> None:
+        """The run is over, so nothing should resume it."""
+        if self._note_path:
+            with contextlib.suppress(OSError):
+                self._note_path.unlink()
+
+
+def _note_path(config: Config, name: str) -> Path | None:
+    env = os.environ
+    job = env.get("TORCHELASTIC_RUN_ID")
+    if job is None:
+        return None
+    if job == "none":  # Static rendezvous has no id, but its address stays the same.
+        job = f"{env.get('MASTER_ADDR')}:{env.get('MASTER_PORT')}"
+    return (
+        Path(config.dir).absolute()
+        / f".resume-{hashlib.sha256(os.fsencode(f'{job} {name}')).hexdigest()[:16]}"
+    )
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    added = variables.keys() - os.environ.keys()
+    os.environ.update({name: variables[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

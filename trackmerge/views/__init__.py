@@ -1,0 +1,1 @@
+"""Saved views in the trackers, and the HTML report."""
