@@ -15,7 +15,7 @@ import msgspec
 
 from trackmerge.journal import blocks, entries
 from trackmerge.journal.blocks import Damage, JournalError
-from trackmerge.records import Finding, Manifest, Outcome, Points, RankStatus, Row
+from trackmerge.records import Address, Finding, Manifest, Outcome, Points, RankStatus, Row
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -82,6 +82,13 @@ class Attempt:
 
     def save_cursor(self, sink: int | str, cursor: Cursor) -> None:
         self._save(f"cursor-{sink}.json", cursor)
+
+    def copies(self) -> list[Address]:
+        """The new runs into which `trackmerge sync` has replayed this journal."""
+        return self._load("copies.json", list[Address])
+
+    def save_copies(self, copies: list[Address]) -> None:
+        self._save("copies.json", copies)
 
     def running(self) -> bool:
         """Whether a hub is still writing here."""

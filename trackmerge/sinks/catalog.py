@@ -102,6 +102,10 @@ def redact(text: str) -> str:
     return re.sub(r"(\w://[^\s?]*)\?\S*", r"\1", re.sub(r"(?<=://)\S*@", "", text))
 
 
+def brief(error: Exception) -> str:
+    return " ".join(redact(f"{type(error).__name__}: {error}").split())[:300]
+
+
 def without_credentials(address: Address) -> Address:
     options = {
         name: redact(value)

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from trackmerge import keys
 from trackmerge.records import Page, Row, Standing
 from trackmerge.sinks.base import Destination, Fault
-from trackmerge.sinks.catalog import redact
+from trackmerge.sinks.catalog import brief
 
 logger = logging.getLogger(__name__)
 
@@ -156,7 +156,7 @@ class Forwarder:
             self._destination.write(rows)
         except Exception as error:
             fault = self._destination.judge(error)
-            self.standing.error = " ".join(redact(f"{type(error).__name__}: {error}").split())[:300]
+            self.standing.error = brief(error)
             self.standing.lasting = fault is Fault.LASTING
             return fault
         self.standing.error, self.standing.lasting = "", False

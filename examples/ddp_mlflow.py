@@ -1,0 +1,90 @@
+"""Trains a small classifier with DDP on two ranks, and logs both to MLflow in ./mlflow.db.
+
+Run it with `python examples/ddp_mlflow.py`. It needs no account and no network, and uses GPUs if there are two.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import trackmerge
+
+RANKS, STEPS = 2, 200
+STORE = f"sqlite:///{Path('mlflow.db').absolute()}"
+EXPERIMENT = "trackmerge-demo"
+
+
+def open_run():
+    import mlflow
+
+    mlflow.set_tracking_uri(STORE)
+    mlflow.set_experiment(EXPERIMENT)
+    return mlflow.start_run()
+
+
+def spirals(count, device):
+    """Points on three noisy arms, and the arm of each."""
+    radius, arm = torch.rand(count, device=device), torch.randint(3, (count,), device=device)
+    angle = 5 * radius + arm * 2 * torch.pi / 3 + 0.3 * torch.randn_like(radius)
+    return torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1), arm
+
+
+def train(rank, meeting_place):
+    on_gpu = torch.cuda.device_count() >= RANKS
+    device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    torch.set_num_threads(1)
+    dist.init_process_group("nccl" if on_gpu else "gloo", meeting_place, rank=rank, world_size=RANKS)
+    torch.manual_seed(rank)
+    layers = nn.Sequential(nn.Linear(2, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 3))
+    model = nn.parallel.DistributedDataParallel(layers.to(device))
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+
+    with trackmerge.wrap(open_run) as tracker:  # On every rank. Only rank 0 calls open_run.
+        tracker.instrument(model, optimizer)
+        for step in range(STEPS):
+            points, arms = spirals(2048, device)
+            scores = model(points)
+            loss = nn.functional.cross_entropy(scores, arms)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            tracker.log({"train/loss": loss, "train/accuracy": scores.argmax(1) == arms}, step=step)
+            tracker.log({"samples": len(arms)}, step=step, reduce="sum")
+    dist.destroy_process_group()
+
+
+def show_results():
+    from mlflow import MlflowClient
+
+    client = MlflowClient(STORE)
+    experiment = client.get_experiment_by_name(EXPERIMENT).experiment_id
+    run = client.search_runs([experiment], order_by=["start_time DESC"], max_results=1)[0]
+    last = run.data.metrics
+    print(f"\nRead back from MLflow, at step {STEPS - 1}:")
+    print(f"{'':<22}{'merged':>10}" + "".join(f"{f'rank {rank}':>10}" for rank in range(RANKS)))
+    for key in ("train/loss", "train/accuracy", "samples"):
+        values = [last[key], *(last[f"ranks/{key}/rank_{rank}"] for rank in range(RANKS))]
+        print(f"{key:<22}" + "".join(f"{value:>10.4g}" for value in values))
+    for key in ("process/memory_gib", "gpu/memory_used_gib"):
+        values = [last.get(f"system/{key}/{part}") for part in ("mean", *(f"rank_{r}" for r in range(RANKS)))]
+        if None not in values:
+            print(f"{key:<22}" + "".join(f"{value:>10.4g}" for value in values))
+    journals = Path(trackmerge.Settings().dir).absolute()
+    print(f"\nReport: {journals / run.info.run_id / 'report.html'}")
+    print(f"Charts: {sys.executable} -m mlflow ui --backend-store-uri {STORE}")
+    print(f"        then http://127.0.0.1:5000/#/experiments/{experiment}/runs/{run.info.run_id}")
+
+
+if __name__ == "__main__":
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(train, args=(f"file://{folder}/group",), nprocs=RANKS)
+    show_results()

@@ -1,0 +1,120 @@
+"""The checks of `trackmerge doctor`. None of them creates a run."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import msgspec
+
+from trackmerge.cli._extras import require
+from trackmerge.probes import GIB, cuda
+from trackmerge.probes.gpu import GpuProbe
+from trackmerge.rank import identity
+from trackmerge.records import Config, Row
+from trackmerge.sinks import catalog, mlflow
+from trackmerge.tracker import Tracker
+
+_LEAST_FREE = 100 * 2**20
+_TIMEOUT = 10
+
+
+class Verdict(NamedTuple):
+    ok: bool
+    text: str
+
+
+def describe_gpu(rank: int) -> list[str]:
+    probe = GpuProbe(cuda.Devices(), rank)
+    working = sorted({key.name for readings in probe.read().values() for key in readings})
+    cards = probe.cards()
+    lines = [f"GPU: {card.label}" for card in cards] or ["GPU: none that NVML can see"]
+    lines += [f"NVML fields that work: {', '.join(working)}"] if working else []
+    lines += [f"NVML field that fails: {name} ({why})" for card in cards for name, why in card.errors.items()]
+    probe.close()
+    return lines
+
+
+class _Arrivals:
+    def __init__(self) -> None:
+        self.ranks: set[int] = set()
+
+    def write(self, rows: Sequence[Row]) -> None:
+        names = (key for row in rows for key in row.values)
+        self.ranks.update(int(name.removeprefix("doctor/")) for name in names if name.startswith("doctor/"))
+
+
+def reach_hub(config: Config) -> set[int]:
+    """Logs through a real hub. On rank 0 it returns the ranks whose value arrived."""
+    arrivals = _Arrivals()
+    with tempfile.TemporaryDirectory() as folder:
+        changes = {"dir": folder, "disabled": False, "sample_interval": None, "close_timeout": 20.0}
+        try:
+            with Tracker(arrivals, msgspec.structs.replace(config, **changes)) as tracker:
+                tracker.log({f"doctor/{identity.settled().rank}": 1})
+        except ValueError as error:
+            raise click.ClickException(str(error).removeprefix("trackmerge: ")) from None
+    return arrivals.ranks
+
+
+def hub(reached: set[int], world_size: int) -> Verdict:
+    if len(reached) == world_size:
+        return Verdict(True, "every rank reaches the hub")
+    advice = "Open the port between the nodes, or set TRACKMERGE_HUB_HOST and TRACKMERGE_HUB_PORT"
+    return Verdict(False, f"{world_size - len(reached)} of {world_size} ranks do not reach the hub. {advice}")
+
+
+def journal(config: Config) -> Verdict:
+    folder = Path(config.dir).absolute()
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=nearest):
+            free = shutil.disk_usage(nearest).free
+    except OSError as error:
+        return Verdict(
+            False, f"the journal cannot be written in {folder} ({error.strerror}). Set TRACKMERGE_DIR"
+        )
+    return Verdict(free >= _LEAST_FREE, f"the journal goes to {folder}, where {free / GIB:.1f} GiB are free")
+
+
+def trackers() -> Iterator[Verdict]:
+    env = os.environ
+    checks = {"mlflow": _mlflow} if env.get("MLFLOW_TRACKING_URI") else {}
+    if any(env.get(f"WANDB_{name}") for name in ("API_KEY", "BASE_URL", "PROJECT", "MODE")):
+        checks["wandb"] = _wandb
+    if not checks:
+        yield Verdict(
+            True, "no tracker is checked, because no MLFLOW_TRACKING_URI or WANDB_* variable names one"
+        )
+    for name, check in checks.items():
+        try:
+            yield Verdict(True, check())
+        except click.ClickException as error:
+            yield Verdict(False, error.message)
+        except Exception as error:
+            yield Verdict(
+                False, f"{'MLflow' if name == 'mlflow' else 'W&B'} does not answer: {catalog.brief(error)}"
+            )
+
+
+def _mlflow() -> str:
+    library = require("mlflow")
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(_TIMEOUT))
+    mlflow.without_own_retries()
+    uri = mlflow.address_of("", library.get_tracking_uri()).options["uri"]
+    path = Path(uri.removeprefix("sqlite:///"))
+    if uri.startswith("sqlite:///") and not path.exists() and os.access(path.parent, os.W_OK):
+        return f"MLflow will create its store in {path}"
+    library.MlflowClient(uri).search_experiments(max_results=1)
+    return f"MLflow answers at {catalog.redact(uri)}"
+
+
+def _wandb() -> str:
+    if (mode := os.environ.get("WANDB_MODE")) in ("offline", "dryrun", "disabled"):
+        return f"W&B is {mode}, so no server is asked"
+    return f"W&B answers, for {require('wandb').Api(timeout=_TIMEOUT).default_entity}"

@@ -1,0 +1,120 @@
+"""`trackmerge doctor`."""
+
+from __future__ import annotations
+
+import datetime
+import os
+import socket
+from pathlib import Path
+
+import click
+import msgspec
+
+from trackmerge import settings
+from trackmerge.cli import _checks
+from trackmerge.cli._checks import Verdict
+from trackmerge.cli._journal import configured
+from trackmerge.rank import identity
+from trackmerge.records import Config
+
+_JOIN_TIMEOUT = datetime.timedelta(seconds=60)
+
+
+class _RankReport(msgspec.Struct):
+    host: str
+    gpu: list[str]
+    config: Config
+
+
+@click.command()
+def doctor() -> None:
+    """Check the set-up: ranks, GPUs, the hub, the tracker and the settings.
+
+    Run it alone, or on every rank under torchrun or srun. It exits with 1 if something would lose data.
+    """
+    config = configured()
+    rank, world_size = _join(config)
+    report = _RankReport(socket.gethostname(), _checks.describe_gpu(rank), config)
+    reports = _share(report, world_size)
+    reached = _checks.reach_hub(config)
+    if rank == 0:
+        verdicts = [_checks.journal(config), *_checks.trackers(), _agreement(reports)]
+        verdicts.append(_checks.hub(reached, world_size))
+        _print(reports, reached, verdicts, config)
+    _leave(world_size)
+    if rank == 0 and not all(verdict.ok for verdict in verdicts):
+        raise SystemExit(1)
+
+
+def _join(config: Config) -> tuple[int, int]:
+    """Forms a group as a job would, so that the hub is found in the same way."""
+    env = os.environ
+    rank, world_size = identity.current() or (
+        int(env.get("SLURM_PROCID", 0)),
+        int(env.get("SLURM_STEP_NUM_TASKS", 1)),
+    )
+    if world_size == 1:
+        return 0, 1
+    import torch.distributed as dist
+
+    method = "env://"
+    if not (env.get("MASTER_ADDR") and env.get("MASTER_PORT")):
+        # srun names no master, but its tasks share a file system.
+        Path(config.dir).mkdir(parents=True, exist_ok=True)
+        method = f"file://{Path(config.dir).absolute()}/.doctor-{env.get('SLURM_JOB_ID')}-{env.get('SLURM_STEP_ID')}"
+    try:
+        dist.init_process_group("gloo", method, _JOIN_TIMEOUT, world_size, rank)
+    except (RuntimeError, ValueError) as error:
+        raise click.ClickException(f"rank {rank} could not join the other ranks: {error}") from None
+    return rank, world_size
+
+
+def _share(report: _RankReport, world_size: int) -> list[_RankReport]:
+    if world_size == 1:
+        return [report]
+    from trackmerge.collectives import gather
+
+    texts = gather([msgspec.json.encode(report).decode()], timeout=_JOIN_TIMEOUT.seconds)
+    return [msgspec.json.decode(text, type=_RankReport) for text in texts]
+
+
+def _leave(world_size: int) -> None:
+    if world_size > 1:
+        import torch.distributed as dist
+
+        dist.destroy_process_group()
+
+
+def _agreement(reports: list[_RankReport]) -> Verdict:
+    odd = [
+        rank
+        for rank, report in enumerate(reports)
+        if report.config.every_n_steps != reports[0].config.every_n_steps
+    ]
+    if odd:
+        return Verdict(
+            False, f"TRACKMERGE_EVERY_N_STEPS on rank {odd[0]} differs from rank 0's: steps would not merge"
+        )
+    return Verdict(True, "the settings are valid")
+
+
+def _print(reports: list[_RankReport], reached: set[int], verdicts: list[Verdict], config: Config) -> None:
+    click.echo("Ranks")
+    for rank, report in enumerate(reports):
+        click.echo(
+            f"  rank {rank} on {report.host}: {'reaches' if rank in reached else 'DOES NOT reach'} the hub"
+        )
+        for line in report.gpu:
+            click.echo(f"    {line}")
+    click.echo("Settings (durations in seconds)")
+    for name, source in settings.sources().items():
+        value = getattr(config, name)
+        shown = (",".join(value) or "none") if isinstance(value, tuple) else value
+        if value is None:
+            shown = "off" if name == "sample_interval" else "automatic"
+        click.echo(
+            f"  {settings.PREFIX + name.upper():<34}{shown!s:<16} {'default' if source == 'default' else 'environment'}"
+        )
+    click.echo("Checks")
+    for verdict in verdicts:
+        click.echo(f"  {'ok  ' if verdict.ok else 'FAIL'} {verdict.text}")
