@@ -1,0 +1,69 @@
+"""Moments on the training timeline: the host's clock, and on CUDA an event in the stream as well."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import deque
+from typing import Any
+
+from trackmerge.probes import cuda
+
+_SEARCH_INTERVAL = 1.0
+_MAX_EVENTS = 4_096
+
+# Events are shared by the process and never freed: destroying one is a CUDA call too, on whichever thread.
+_POOLS: dict[int, deque[Any]] = {}
+_EVENTS: list[Any] = []
+
+
+class Mark:
+    __slots__ = ("event", "host", "pool")
+
+    def __init__(self, event: Any = None, pool: deque[Any] | None = None) -> None:
+        self.event, self.pool, self.host = event, pool, time.perf_counter()
+
+    def __del__(self) -> None:
+        if self.pool is not None:
+            self.pool.append(self.event)
+
+
+class Clock:
+    def __init__(self) -> None:
+        self.device: int | None = None
+        self._searched = -math.inf
+
+    def mark(self) -> Mark:
+        """Call it only where the user's own code could launch a kernel."""
+        api = cuda.started()
+        if api is None or (device := self._device(api)) is None or api.is_current_stream_capturing():
+            return Mark()
+        pool = _POOLS.setdefault(device, deque())
+        if not pool:
+            if len(_EVENTS) >= _MAX_EVENTS:
+                return Mark()
+            _EVENTS.append(api.Event(enable_timing=True))
+            pool.append(_EVENTS[-1])
+        event = pool.pop()
+        event.record(api.current_stream(device))
+        return Mark(event, pool)
+
+    def _device(self, api: Any) -> int | None:
+        """An event on a card that holds none of this rank's tensors would open a context there."""
+        if self.device is None and time.monotonic() - self._searched > _SEARCH_INTERVAL:
+            self._searched = time.monotonic()
+            candidates = (api.current_device(), *range(api.device_count()))
+            self.device = next((index for index in candidates if api.memory_reserved(index)), None)
+        return self.device
+
+
+def milliseconds(start: Mark, end: Mark, *, ask_device: bool = True) -> float | None:
+    """None while the device has yet to pass both marks. It never waits."""
+    if start.pool is None or start.pool is not end.pool:
+        return (end.host - start.host) * 1000
+    if not ask_device or cuda.started().is_current_stream_capturing():
+        return None
+    if not (end.event.query() and start.event.query()):
+        return None
+    # Marks on two streams may be passed in either order.
+    return max(float(start.event.elapsed_time(end.event)), 0.0)

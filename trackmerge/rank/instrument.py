@@ -1,0 +1,198 @@
+"""Hooks on models and optimizers, which tell `Phases` what the training loop is doing."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import weakref
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from trackmerge.rank.clock import Clock
+from trackmerge.rank.gradients import Gradients
+from trackmerge.rank.hooks import untraced
+from trackmerge.rank.phases import Phases
+
+_MAX_OUTPUTS = 4
+_MAX_NESTING = 3
+
+
+class Instruments:
+    def __init__(self, phases: Phases, clock: Clock) -> None:
+        self.likeness = 0  # Equal on ranks that run the same models.
+        self._phases, self._clock = phases, clock
+        self._models: weakref.WeakKeyDictionary[torch.nn.Module, Gradients] = weakref.WeakKeyDictionary()
+        self._ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._depth = self._stepping = 0
+        self._training = self._trains_in_eval = self._in_closure = self._had_backward = False
+        self._on_backward = untraced(self._backward)
+        # Hooks for all optimizers also find one that was not given, was wrapped, or is made later.
+        self._handles: list[Any] = [
+            register_optimizer_step_pre_hook(untraced(self._before_step)),
+            register_optimizer_step_post_hook(untraced(self._after_step)),
+        ]
+
+    def add(self, model: torch.nn.Module, optimizers: list[Any]) -> None:
+        for optimizer in [optimizer for optimizer, ours in self._ours.items() if not ours]:
+            del self._ours[optimizer]
+        self._ours.update(dict.fromkeys(itertools.chain.from_iterable(map(_unwrapped, optimizers)), True))
+        if model in self._models:
+            return
+        self._models[model] = Gradients(model, self._gradient, self._phases.last_gradient)
+        self.likeness = zlib.crc32(_describe(model).encode(), self.likeness)
+        first = next(model.parameters(), None)
+        if first is not None and first.is_cuda:
+            self._clock.device = first.device.index
+        wrapper = next((part for part in model.modules() if isinstance(part, DistributedDataParallel)), None)
+        self._hook_waits(model, wrapper)
+        before = partial(self._before_forward, wrapper and weakref.ref(wrapper))
+        self._handles += [
+            model.register_forward_pre_hook(untraced(before), prepend=True),
+            model.register_forward_hook(untraced(self._after_forward), always_call=True),
+        ]
+
+    def remove(self) -> None:
+        for removable in (*self._handles, *self._models.values()):
+            removable.remove()
+        self._handles = []
+        self._models.clear()
+
+    def _hook_waits(self, model: torch.nn.Module, wrapper: DistributedDataParallel | None) -> None:
+        """DDP broadcasts buffers, and FSDP2 gathers parameters, before the first layer runs."""
+        sharded = (part for part in model.modules() if hasattr(part, "unshard"))
+        gates = [(part, part) for part in itertools.islice(sharded, 2)]
+        if wrapper is not None and wrapper.broadcast_buffers and next(wrapper.buffers(), None) is not None:
+            gates.append((wrapper, wrapper.module))
+        for outer, inner in gates:
+            self._handles += [
+                outer.register_forward_pre_hook(untraced(partial(self._wait, True)), prepend=True),
+                inner.register_forward_pre_hook(untraced(partial(self._wait, False))),
+            ]
+
+    def _wait(self, begins: bool, *_: Any) -> None:
+        if self._depth and self._training:
+            self._phases.waiting(begins)
+
+    def _before_forward(self, wrapper: Callable[[], Any] | None, model: torch.nn.Module, *_: Any) -> None:
+        if model not in self._models:  # A replica of DataParallel, on a thread of its own.
+            return
+        self._depth += 1
+        if self._depth > 1:
+            return
+        if not self._in_closure:
+            self._stepping = 0  # A step that raised never ran its second hook.
+        grad = torch.is_grad_enabled()
+        self._training = grad and (model.training or self._trains_in_eval)
+        if not self._training:
+            self._phases.evaluation(True, may_train=grad)
+            return
+        self._end_pass()
+        self._phases.forward()
+        self._phases.averages = bool(wrapper and getattr(wrapper(), "require_backward_grad_sync", False))
+
+    def _after_forward(self, model: torch.nn.Module, inputs: Any, output: Any) -> None:
+        if model not in self._models or not self._depth:
+            return
+        self._depth -= 1
+        if self._depth:
+            return
+        if self._training:
+            self._phases.waiting(False)
+            self._phases.returned()
+        else:
+            self._phases.evaluation(False)
+        if torch.is_grad_enabled():
+            for node in itertools.islice(_nodes(output, _MAX_NESTING), _MAX_OUTPUTS):
+                node.register_prehook(self._on_backward)
+
+    def _backward(self, *_: Any) -> None:
+        # A forward that takes gradients of its own, such as forces from an energy, is still forward.
+        if self._handles and not self._depth:
+            self._had_backward = True
+            self._trains_in_eval |= self._phases.backward()
+
+    def _gradient(self) -> None:
+        self._had_backward, self._depth = True, 0
+        self._phases.gradient()
+
+    def _end_pass(self) -> None:
+        if self._had_backward:
+            self._had_backward = False
+            for gradients in self._models.values():
+                gradients.pass_over()
+
+    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._is_ours(optimizer):
+            return None
+        self._stepping += 1
+        if self._stepping > 1:
+            return None
+        # Lightning and L-BFGS run forward and backward inside the step.
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": partial(self._run_closure, kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], partial(self._run_closure, args[1]), *args[2:]), kwargs
+        self._phases.optimizer()
+        return None
+
+    def _run_closure(self, closure: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._in_closure = True
+        try:
+            result = closure(*args, **kwargs)
+        finally:
+            self._in_closure = False
+        self._phases.optimizer()
+        return result
+
+    def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._stepping and self._is_ours(optimizer):
+            self._stepping -= 1
+            if not self._stepping:
+                self._had_backward, self._depth = True, 0
+                self._end_pass()
+                self._phases.stepped(id(optimizer))
+
+    def _is_ours(self, optimizer: Optimizer) -> bool:
+        if (ours := self._ours.get(optimizer)) is None:
+            known = {id(parameter) for model in self._models for parameter in model.parameters()}
+            held = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            ours = self._ours[optimizer] = any(id(parameter) in known for parameter in held)
+        return ours
+
+
+def _unwrapped(optimizer: Any) -> Iterator[Optimizer]:
+    """Frameworks wrap an optimizer, and keep the real one as `.optimizer`."""
+    for _ in range(_MAX_NESTING + 1):
+        if isinstance(optimizer, Optimizer):
+            yield optimizer
+        optimizer = getattr(optimizer, "optimizer", None)
+
+
+def _describe(model: torch.nn.Module) -> str:
+    is_lazy = torch.nn.parameter.is_lazy
+    return repr([(name, () if is_lazy(p) else tuple(p.shape)) for name, p in model.named_parameters()])
+
+
+def _nodes(output: Any, depth: int) -> Iterator[Any]:
+    """The autograd nodes that made a model's output."""
+    if isinstance(output, torch.Tensor):
+        if output.grad_fn is not None:
+            yield output.grad_fn
+        return
+    if isinstance(output, Mapping):
+        output = list(output.values())
+    elif dataclasses.is_dataclass(output):
+        output = [getattr(output, field.name, None) for field in dataclasses.fields(output)]
+    if depth and isinstance(output, list | tuple):
+        for part in output[:16]:
+            yield from _nodes(part, depth - 1)
