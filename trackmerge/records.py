@@ -42,7 +42,11 @@ class Op(enum.IntEnum):
     SUM = 1
     MIN = 2
     MAX = 3
-    SAME = 4  # Already reduced across ranks: rank 0 reports it, and it has no per-rank series.
+    SAME = 4  # Already reduced across ranks, so it has no per-rank series.
+    SHARE = 5  # A mean with per-rank series only, because a framework writes the merged curve itself.
+
+
+WEIGHTED = (Op.MEAN, Op.SHARE)
 
 
 class Scope(enum.IntEnum):
@@ -84,6 +88,10 @@ CELL = np.dtype(
         ("time", "<f8"),
     ]
 )
+
+# Phases are merged by iteration, and a rank that logs nothing does not know the user's step for it. It sends
+# the iteration plus this as its step, so that any other rank's real step is the higher and wins.
+UNLABELLED = -(2**62)
 
 # One member's contribution to a point. A member is a rank (a node, for host stats) plus `part << PART_SHIFT`.
 SHARE = np.dtype([("member", "<u4"), ("value", "<f8"), ("weight", "<f8")])
@@ -149,6 +157,7 @@ class Pulse(msgspec.Struct, omit_defaults=True):
     phase: str = ""
     stack: str = ""  # Only once it has been idle for a while.
     in_collective: bool = False
+    model: int = 0  # Equal on ranks that run the same instrumented models.
 
 
 class Frame(msgspec.Struct, tag=True, omit_defaults=True):
@@ -190,8 +199,14 @@ class Standing(msgspec.Struct):
     position: int = 0
     dropped: int = 0  # Values that the sink refused for good.
     doubtful: int = 0  # Values behind `position` that are still being retried.
+    first_doubt: int | None = None  # The position of the oldest of those.
     error: str = ""  # Why the last write failed, if it did.
     lasting: bool = False  # That error will not pass by itself.
+
+    @property
+    def safe(self) -> int:
+        """Where a successor would have to start."""
+        return self.position if self.first_doubt is None else self.first_doubt
 
 
 class RankStatus(msgspec.Struct):

@@ -130,6 +130,12 @@ class Job:
     def messages(self):
         return [line for line in self.output().splitlines() if line.startswith("trackmerge:")]
 
+    def warnings(self):
+        """Messages, apart from the two that say where the results are."""
+        return [
+            line for line in self.messages() if "report is in" not in line and "charts are at" not in line
+        ]
+
     def tell(self, name, value=True):
         inside.tell(name, value, self.folder)
 

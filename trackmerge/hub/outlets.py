@@ -61,8 +61,8 @@ class Outlet:
         # After a restart, a position that was only ever in memory may lie beyond the end.
         position = min(standing.position, self._rows.end)
         self.standing = msgspec.structs.replace(standing, position=position)
-        if position != self.cursor.position:
-            self._save(position)
+        if self.standing.safe != self.cursor.position:
+            self._save(self.standing.safe)
         page = self._rows.read(position)
         if self.address.kind == "wandb" and page.end > self._marks[-1][1]:
             self._mark(page)
@@ -91,7 +91,7 @@ class Outlet:
             self.report_unsent()
             self.cursor.released = self.delivered
             self._abandoned = True
-            self._save(self.standing.position)
+            self._save(self.standing.safe)
 
     def orphan(self) -> None:
         """Rank 0 has died. Call it once everything is published."""

@@ -126,7 +126,7 @@ class Pipeline:
             return False
         if key.scope == Scope.USER:
             self._maker.reserve(key.name)
-            if key.op != Op.SAME and self._ops.setdefault(key.name, key.op) not in (key.op, None):
+            if key.op < Op.SAME and self._ops.setdefault(key.name, key.op) not in (key.op, None):
                 self._ops[key.name] = None
                 logger.warning(
                     "trackmerge: %r is logged with more than one `reduce`. Each kind is merged on its own, "

@@ -196,6 +196,7 @@ class Hub:
     def _seal(self, drain: Drain) -> None:
         self._sealed, self._ended = True, drain.outcome is not None
         self._pipeline.tick(self._now, everything=True)
+        self._pipeline.save_status()
         if not self._ended:
             return
         for route in self._routes.values():

@@ -23,7 +23,7 @@ class Delivery:
     def __init__(self, attempt: Attempt, cursor: int | str, destination: Destination) -> None:
         self.sent = 0
         self._attempt, self._cursor = attempt, cursor
-        self._position = attempt.cursor(cursor).position
+        self._position = self._saved = attempt.cursor(cursor).position
         self._entries = attempt.entries(self._position, points=False)
         self._page = Page([], [], self._position)
         self._exhausted = False
@@ -44,6 +44,7 @@ class Delivery:
                 break
         forwarder.stop(1.0)
         if self._exhausted and not standing.doubtful:
+            self._feed(standing)
             standing.error = ""
         else:
             standing.error = standing.error or "the delivery stopped"
@@ -55,7 +56,9 @@ class Delivery:
         if standing.position != self._position:
             self._position = standing.position
             self.sent += sum(len(row.values) for row in self._page.rows)
-            self._attempt.save_cursor(self._cursor, Cursor(self._position))
+        if standing.safe != self._saved:
+            self._saved = standing.safe
+            self._attempt.save_cursor(self._cursor, Cursor(standing.safe))
         page, values = Page([], [], self._position), 0
         for entry in self._entries:
             page.rows += entry.rows

@@ -15,7 +15,7 @@ import numpy as np
 
 from trackmerge.merge.reduce import latest_shares, summarise
 from trackmerge.merge.roster import Roster
-from trackmerge.records import CELL, PART_SHIFT, POINT, SHARE, Key, Op, Points, Scope, Table, Visits
+from trackmerge.records import CELL, PART_SHIFT, POINT, SHARE, UNLABELLED, Key, Points, Scope, Table, Visits
 
 JOIN_WAIT = 10.0
 SHORT_WAIT = 1.0  # For samples and corrections, which need only every rank's next frame.
@@ -186,7 +186,6 @@ class Merger:
                     continue
             elif place in still_open or not (
                 waited >= (SHORT_WAIT if point.published else JOIN_WAIT)
-                or key.op == Op.SAME
                 or passed.get(place[0], place) > place
                 or (len(point.fresh) + len(point.published) >= needed and (everyone or _has(point, expected)))
             ):
@@ -222,7 +221,9 @@ class Merger:
                 else:
                     self._visits[key].add(slot)
                 number, count = numbers.setdefault(key, len(numbers)), (stop - start) // SHARE.itemsize
-                rows.append((number, visit, point.revision, count, 0, 0, 0, slot, point.step, point.time))
+                unlabelled = point.step < UNLABELLED // 2 and self.keys[key].scope == Scope.DERIVED
+                step = point.step - UNLABELLED if unlabelled else point.step
+                rows.append((number, visit, point.revision, count, 0, 0, 0, slot, step, point.time))
                 chunks.append(point.published)
             self._remember(place, point)
         if not rows:

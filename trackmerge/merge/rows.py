@@ -44,7 +44,8 @@ class RowMaker:
                 step, time = None, slot / 1000
             time += revision * _TICK
             if not key.sampled:
-                self._curves.append(Piece(step, time, (visit, revision), {key.name: value}))
+                if key.op != Op.SHARE:
+                    self._curves.append(Piece(step, time, (visit, revision), {key.name: value}))
                 if self._world_size == 1 or key.op == Op.SAME:
                     continue
             detail = {

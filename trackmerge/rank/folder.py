@@ -8,9 +8,9 @@ from typing import Any
 
 from trackmerge import keys
 from trackmerge.rank.outbox import Outbox
-from trackmerge.rank.recorder import Call, Layout, Recorder
+from trackmerge.rank.recorder import Call, Counted, Layout, Recorder
 from trackmerge.rank.values import Observed
-from trackmerge.records import Config, Key, Op, Scope, Visits
+from trackmerge.records import UNLABELLED, WEIGHTED, Config, Key, Op, Scope, Visits
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,9 @@ class _Series:
 
     def __init__(self, key: Key, number: int) -> None:
         self.key, self.number, self.op = key, number, key.op
+        self.weighted = key.op in WEIGHTED
         self.visits = Visits()
+        self.label: int | None = None  # The step to publish, where `step` is only a count of iterations.
         self.slot: int | None = None
         self.visit = self.count = self.cells = 0
         self.step = -1
@@ -33,8 +35,9 @@ class _Series:
         self.previous: tuple[int, float] | None = None  # The step and last time of the cell before.
 
     def cell(self) -> tuple[Any, ...]:
-        value = self.total / self.weight if self.count > 1 and self.op == Op.MEAN else self.value
-        return (self.number, 0, self.visit, self.slot, self.step, value, self.weight, self.first_time)
+        value = self.total / self.weight if self.count > 1 and self.weighted else self.value
+        step = self.step if self.label is None else self.label
+        return (self.number, 0, self.visit, self.slot, step, value, self.weight, self.first_time)
 
 
 class Folder:
@@ -98,7 +101,9 @@ class Folder:
         time, step, _, values, scale, whole, _ = call
         if layout.folder is not self:
             layout.folder, layout.series = self, [self._find(key) for key in layout.keys]
-        scale = float(scale)
+        scale, label = float(scale), None
+        if isinstance(step, Counted):
+            step, label = step.iteration, step.iteration + UNLABELLED if step.step is None else step.step
         for series, value in zip(layout.series, values, strict=True):
             if series is None:
                 self._outbox.drop(1, "it has too many keys")
@@ -115,6 +120,7 @@ class Folder:
                 self._outbox.drop(1, "a weight on the GPU was negative or not finite")
                 continue
             self._add(series, series.step + 1 if step is None else step, value, weight, time)
+            series.label = label
             if whole:
                 series.sealed = True
                 if self._every == 1 and series.open:
@@ -133,7 +139,7 @@ class Folder:
         if not series.count:
             series.value, series.total, series.weight = value, value * weight, weight
             series.first_time = time
-        elif series.op == Op.MEAN:
+        elif series.weighted:
             series.total += value * weight
             series.weight += weight
         else:

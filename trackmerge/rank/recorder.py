@@ -8,7 +8,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from trackmerge.probes.cuda import Devices
 from trackmerge.rank.staging import STAGING, Copy
@@ -24,7 +24,14 @@ _MAX_WARNINGS = 100
 
 # time, step, keys, values, weight, whole, copies. With `keys` None, the call is a flush.
 # `whole` marks values that a framework has already reduced over time: each call is then one point.
-Call = tuple[float, int | None, "Layout | None", Any, Any, bool, list[Copy] | None]
+Call = tuple[float, "int | Counted | None", "Layout | None", Any, Any, bool, list[Copy] | None]
+
+
+class Counted(NamedTuple):
+    """An iteration's number, which all ranks agree on, and the user's step for it if this rank knows it."""
+
+    iteration: int
+    step: int | None
 
 
 class Layout:
@@ -44,6 +51,7 @@ class Recorder:
         self.dropped = 0
         self.progressed: float | None = None  # When a value or a timed phase last came.
         self.phase = ""
+        self.model = 0
         self.devices = Devices()
         self.devices_due = False  # The sampler asks for a fresh look at the current device.
         self.on_log: Callable[[int | None], None] | None = None
@@ -101,6 +109,16 @@ class Recorder:
         return self._append(
             step, layout, tuple(read.values()), reader.weight, whole, copies, scope == Scope.USER
         )
+
+    def record_times(self, times: dict[str, float], step: int | None, count: int | None) -> None:
+        """One iteration's phases. With a `count`, they merge by that and are published at `step`."""
+        names = tuple(times)
+        layout = self._layout((Op.MEAN, Scope.DERIVED, names), names, Scope.DERIVED, Op.MEAN)
+        place = step if count is None else Counted(count, step)
+        if self._has_room(len(names)):
+            self.calls.append((time.time(), place, layout, tuple(times.values()), 1.0, True, None))
+        else:
+            self._overflow(len(names))
 
     def flush(self) -> None:
         self.calls.append((time.time(), None, None, (), 1.0, False, None))

@@ -92,6 +92,9 @@ class Sender:
         # A thread that is inside a torch call when the interpreter exits aborts the process.
         self._thread.join(1.0)
         left = self._unsent + self._outbox.count_own() + sum(len(call[3]) for call in self._recorder.calls)
+        left += (
+            len(self._folder.open_cells()) if self._caught_up < self._sequence and not self._hub_ended else 0
+        )
         self._recorder.calls.clear()
         if left and not self._complete:
             self._report_loss(left)
@@ -125,7 +128,7 @@ class Sender:
         if greeting:
             keys, finished, still_open = messages.encode([]), b"", b""
         else:
-            own = self._outbox.count_own() + len(cells := self._folder.open_cells())
+            own, cells = self._outbox.count_own(), self._folder.open_cells()
             keys, finished, still_open = self._outbox.take(cells, self._sampler.offset)
             self._unsent = own - self._outbox.count_own()
         backlog = more or greeting or self._outbox.size > 0

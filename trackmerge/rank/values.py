@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trackmerge.rank.staging import Later
-from trackmerge.records import MAX_KEY_LENGTH, Op
+from trackmerge.records import MAX_KEY_LENGTH, WEIGHTED, Op
 
 
 class Unreadable(Exception):
@@ -78,7 +78,7 @@ class Reader:
             ) from None
         if not _is_tensor(weights) and not np.all((weights >= 0) & (weights < math.inf)):
             raise ValueError(f"trackmerge: weight must be finite and not negative, not {weight!r}")
-        if op != Op.MEAN:
+        if op not in WEIGHTED:
             return
         if np.ndim(weights) if not _is_tensor(weights) else weights.ndim:
             self._each = weights

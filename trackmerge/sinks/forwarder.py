@@ -7,8 +7,8 @@ import logging
 import math
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from trackmerge import keys
 from trackmerge.records import Page, Row, Standing
@@ -24,14 +24,22 @@ _BATCH_VALUES = 1_000
 _LONGEST_PAUSE = 30.0
 _HURRIED_PAUSE = 0.5
 _WARNING_INTERVAL = 600.0
-_TRIES_BEFORE_SPLITTING = 4
-_STRIKES = 5
+_TRIES_BEFORE_SPLITTING = 6
+_STRIKES = 8
+_STRIKE_INTERVAL = 0.2
 _MAX_MISSES = 32
 _MAX_SUSPECTS = 10_000
 
 
 class _Stopped(Exception):
     pass
+
+
+@dataclass
+class _Suspect:
+    row: Row  # With one value.
+    position: int
+    strikes: int = 0
 
 
 class Forwarder:
@@ -47,9 +55,10 @@ class Forwarder:
         self.standing = Standing(position)
         self._destination, self._feed, self._interval, self._folder = destination, feed, interval, folder
         self._batch_values = _BATCH_VALUES
-        self._suspects: deque[tuple[Row, int]] = deque()
+        self._suspects: list[_Suspect] = []
+        self._picky = False  # Part of a failing page went through, so the sink is up.
         self._misses = 0  # Suspects made since the last success.
-        self._warned = -math.inf
+        self._warned = self._retried = -math.inf
         self._said_refused = self._hurried = self._stopping = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="trackmerge-forwarder", daemon=True)
@@ -87,15 +96,17 @@ class Forwarder:
 
     def _catch_up(self) -> None:
         while (page := self._feed(self.standing)) and page.end != self.standing.position:
+            self._picky = False
             for batch in _batches(page.rows, self._batch_values):
-                self._send(batch)
+                self._send(batch, patient=not self._said_refused)
             for finding in page.findings:
                 with contextlib.suppress(Exception):  # It is on stderr and in the journal as well.
                     self._destination.announce(finding)
+            self._misses = 0 if self._picky else self._misses
             self.standing.position = page.end
         self._retry_suspects()
 
-    def _send(self, rows: list[Row], *, patient: bool = True) -> None:
+    def _send(self, rows: list[Row], *, patient: bool) -> None:
         failures = 0
         while fault := self._write(rows):
             failures += 1
@@ -108,9 +119,12 @@ class Forwarder:
             self._warn(fault)
             self._feed(self.standing)
             longest = _HURRIED_PAUSE if self._hurried else _LONGEST_PAUSE
-            self._pause(longest if fault is Fault.LASTING else min(0.1 * 2 ** min(failures, 10), longest))
-            if self._misses and not self._write([self._suspects[-self._misses][0]]):
-                self._resend_misses()
+            self._pause(longest if fault is Fault.LASTING else min(0.05 * 2 ** min(failures, 10), longest))
+            if self._misses and not self._write([self._suspects[-self._misses].row]):
+                # It was an outage after all. The other misses follow in their order.
+                del self._suspects[-self._misses]
+                self._retry(self._misses - 1)
+        self._picky |= not patient
         self._misses = 0
 
     def _isolate(self, rows: list[Row], fault: Fault) -> None:
@@ -124,30 +138,36 @@ class Forwarder:
         elif fault is Fault.REFUSED or len(self._suspects) >= _MAX_SUSPECTS:
             self._drop(rows[0])
         else:
-            self._suspects.append((rows[0], 0))
+            self._suspects.append(_Suspect(rows[0], self.standing.position))
             self._misses += 1
-            self.standing.doubtful = len(self._suspects)
-
-    def _resend_misses(self) -> None:
-        """The oldest miss has just gone through, so it was an outage. The others follow in their order."""
-        missed = [self._suspects.pop() for _ in range(self._misses)]
-        self._misses = 0
-        self._suspects += [suspect for suspect in missed[-2::-1] if self._write([suspect[0]])]
-        self.standing.doubtful = len(self._suspects)
+            self._count_suspects()
 
     def _retry_suspects(self) -> None:
-        for _ in range(len(self._suspects)):
-            row, strikes = self._suspects.popleft()
-            fault = self._write([row])
+        if self._suspects and time.monotonic() - self._retried > _STRIKE_INTERVAL:
+            self._retry(len(self._suspects))
+            self._retried = time.monotonic()
+
+    def _retry(self, count: int) -> None:
+        """Tries the newest suspects again."""
+        first = len(self._suspects) - count
+        remaining = []
+        for suspect in self._suspects[first:]:
+            fault = self._write([suspect.row])
             # While nothing has gone through since the last miss, it may all be one outage.
-            strikes += fault is Fault.UNKNOWN and not self._misses
-            if fault and strikes < _STRIKES:
-                self._suspects.append((row, strikes))
-            elif fault:
-                self._drop(row)
-            else:
+            suspect.strikes += fault in (Fault.UNKNOWN, Fault.REFUSED) and not self._misses
+            if not fault:
                 self._misses = 0
+            elif suspect.strikes < _STRIKES:
+                remaining.append(suspect)
+            else:
+                self._drop(suspect.row)
+        self._suspects[first:] = remaining
+        self._misses = min(self._misses, len(remaining))
+        self._count_suspects()
+
+    def _count_suspects(self) -> None:
         self.standing.doubtful = len(self._suspects)
+        self.standing.first_doubt = self._suspects[0].position if self._suspects else None
 
     def _write(self, rows: list[Row]) -> Fault | None:
         if self._stopping:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 import threading
@@ -63,6 +64,9 @@ class MlflowDestination(Destination):
         """The metric under which a row's key is stored."""
         self.prepare()
         assert self._names is not None
+        # A framework may have named its keys differently in MLflow than in the job's other trackers.
+        for pattern, replacement in json.loads(self.address.options.get("rewrite", "[]")):
+            key = re.sub(pattern, replacement, key)
         if not sampled and key.startswith("system/"):
             self._user_system_keys.add(key.removeprefix("system/"))
         return self._names[sample_key(keys.yielding(key, self._user_system_keys)) if sampled else key]

@@ -1,8 +1,24 @@
 """The public `Tracker` and its life cycle. The other names here are for the integrations."""
 
-from trackmerge.sinks.base import Target
-from trackmerge.sinks.mlflow import MlflowTarget, address_of
-from trackmerge.sinks.wandb import WandbTarget
+from trackmerge.rank.identity import Identity
+from trackmerge.rank.identity import current as current_identity
+from trackmerge.sinks.base import Destination, Target, step_or_sample_number
+from trackmerge.sinks.mlflow import MlflowDestination, MlflowTarget, address_of
+from trackmerge.sinks.tensorboard import TensorBoardTarget
+from trackmerge.sinks.wandb import WandbDestination, WandbTarget
 from trackmerge.tracker.core import Tracker
 
-__all__ = ["MlflowTarget", "Target", "Tracker", "WandbTarget", "address_of"]
+__all__ = [
+    "Destination",
+    "Identity",
+    "MlflowDestination",
+    "MlflowTarget",
+    "Target",
+    "TensorBoardTarget",
+    "Tracker",
+    "WandbDestination",
+    "WandbTarget",
+    "address_of",
+    "current_identity",
+    "step_or_sample_number",
+]

@@ -75,11 +75,11 @@ class Binding:
         if self._lead:
             self._lead.drain(deadline, self._lead.wait_for_ranks(outcome), release=target)
 
-    def close(self, outcome: Outcome, at_exit: bool) -> None:
+    def close(self, outcome: Outcome, at_exit: bool, longest_wait: float | None) -> None:
         deadline = time.monotonic() + self._config.close_timeout
         self._sender.begin_close(deadline)
         try:
-            progress = self._lead.close(outcome, deadline) if self._lead else None
+            progress = self._lead.close(outcome, deadline, longest_wait) if self._lead else None
         except BaseException:
             self._sender.end_close(0.0)
             raise
@@ -127,7 +127,7 @@ class DirectBinding:
     def interrupt(self) -> None:
         pass
 
-    def close(self, outcome: Outcome, at_exit: bool) -> None:
+    def close(self, outcome: Outcome, at_exit: bool, longest_wait: float | None) -> None:
         for target in self.opened.targets if self.opened else []:
             target.release(outcome, reachable=True, at_exit=at_exit)
 

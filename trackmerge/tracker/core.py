@@ -47,6 +47,7 @@ class Tracker:
         self._token = _token or os.urandom(16).hex()
         self._packed: list[bytes | str] | None = None
         self._generation = 0
+        self._absent_wait: float | None = None  # Caps rank 0's wait for the others, where they may not come.
         self._recorder = Recorder(_config.max_buffered_values)
         self._timers = Timers(self._recorder, _config)
         self._binding: Binding | DirectBinding | None = None
@@ -91,6 +92,7 @@ class Tracker:
     def flush(self) -> None:
         """Seals this rank's open steps and sends them, without waiting for other ranks."""
         if self._binding and self._state == "open":
+            self._timers.flush()
             self._binding.flush()
 
     def close(self) -> None:
@@ -169,9 +171,8 @@ class Tracker:
         """Logs what a framework has reduced over time already: each call is one point."""
         self._bind()
         if isinstance(self._binding, Binding) and self._state == "open":
-            if op != Op.SAME or self._binding.who.rank == 0:
-                self._recorder.record_any(metrics, step, weight, op, whole=True)
-        else:
+            self._recorder.record_any(metrics, step, weight, op, whole=True)
+        elif op != Op.SHARE:
             self._record(metrics, step, weight, "mean")
 
     def _reopen(self) -> None:
@@ -202,12 +203,13 @@ class Tracker:
         self._state, self._record = "closed", self._drop
         try:
             if self._binding:
-                self._binding.close(outcome, at_exit)
+                self._binding.close(outcome, at_exit, self._absent_wait)
         finally:
             exits.remove(self)
 
     def _interrupt(self) -> None:
         if self._binding and self._state == "open":
+            self._timers.flush()
             self._binding.interrupt()
 
     def _disown(self) -> None:

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import itertools
 import logging
+import math
 import os
 import re
 import threading
@@ -77,11 +78,10 @@ class Lead:
         wait = timeout - min(timeout / 3, _DELIVERY_RESERVE)
         return wait if outcome == "finished" else min(wait, _WAIT_AFTER_FAILURE)
 
-    def close(self, outcome: Outcome, deadline: float) -> Progress:
+    def close(self, outcome: Outcome, deadline: float, longest_wait: float | None) -> Progress:
         began = deadline - self._config.close_timeout
-        progress = self._await(
-            Drain(began + self.wait_for_ranks(outcome), deadline - _MARGIN, outcome), deadline
-        )
+        wait = min(self.wait_for_ranks(outcome), math.inf if longest_wait is None else longest_wait)
+        progress = self._await(Drain(began + wait, deadline - _MARGIN, outcome), deadline)
         self.media.close(max(deadline - time.monotonic(), 0))
         self._stop.set()
         self._supervisor.join(_EXIT_GRACE)

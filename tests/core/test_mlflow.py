@@ -1,0 +1,98 @@
+"""MLflow's stores, and its rules for names."""
+
+import math
+
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+import trackmerge
+from tests.support import inside, runs
+from trackmerge.records import Row
+from trackmerge.sinks.mlflow import MlflowDestination, address_of
+from trackmerge.sinks.mlflow_names import Names, legal_name
+
+ODD_KEYS = ["acc@5", "acc#5", "acc_5", "/lead", "trail/", "a//b", "..", "x" * 1000, "x" * 999, "é" * 240, ""]
+
+
+def test_file_store_keeps_keys_that_are_prefixes_of_each_other(job):
+    def program(rank, odd):
+        with trackmerge.wrap(inside.open_mlflow) as tracker:
+            tracker.log({"loss": 1 + 2 * rank, "loss/aux": 5, "note": "text"}, step=0)
+            tracker.log({key: 100 + index for index, key in enumerate(odd)}, step=0)
+
+    uri = job.env["MLFLOW_TRACKING_URI"] = f"file://{job.folder}/store"
+    job.run(program, 2, env={"MLFLOW_ALLOW_FILE_STORE": "true"}, odd=ODD_KEYS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+        (run,) = runs.read_mlflow(uri)
+    assert [run.values(key) for key in ("loss", "ranks/loss/rank_0", "ranks/loss/rank_1")] == [[2], [1], [3]]
+    assert [run.values(key) for key in run.keys if key.startswith("loss-")] == [[5]]
+    merged = [run.values(key) for key in run.keys if not key.startswith(("ranks/", "system/", "loss"))]
+    assert sorted(merged) == [[100 + index] for index in range(len(ODD_KEYS))]
+    assert [path.read_text() for path in job.folder.glob("store/*/*/artifacts/text/note/*")] == ["text"]
+    assert job.warnings() == []
+
+
+def test_a_batch_that_is_sent_again_is_stored_once(job):
+    from mlflow import MlflowClient
+
+    uri = job.with_mlflow().env["MLFLOW_TRACKING_URI"]
+    destination = MlflowDestination(address_of(MlflowClient(uri).create_run("0").info.run_id, uri), 1.0)
+    rows = [Row(3, 100.0, {"one": 1.0, "nan": math.nan, "inf": math.inf})]
+    rows += [Row(4, 101.0 + index, {"same": value}) for index, value in enumerate([1.0, math.nan, math.inf])]
+    for _ in range(2):
+        destination.write(rows)
+    run = job.mlflow()
+    assert {key: [step for step, _ in run.history(key)] for key in run.keys} == {
+        **{key: [3] for key in ("one", "nan", "inf")},
+        "same": [4, 4, 4],
+    }
+    assert math.isnan(run.values("nan")[0]) and run.values("inf")[0] > 1e308
+
+
+def test_end_run_before_close_loses_nothing_and_its_status_stands(job):
+    def program(rank):
+        import mlflow
+        import numpy as np
+
+        given = trackmerge.wrap(inside.open_mlflow())
+        given.log({"given": 1}, step=np.int64(2))
+        given.close()
+        inside.tell("still-open", mlflow.get_run(mlflow.active_run().info.run_id).info.status)
+        mlflow.end_run()
+        with trackmerge.wrap(inside.open_mlflow, flush_interval=600) as tracker:
+            tracker.log({"loss": 1})
+            mlflow.end_run("FAILED")
+
+    job.with_mlflow().run(program)
+    first, second = job.mlflow_runs()
+    assert job.hear("still-open") == "RUNNING"
+    assert first.history("given") == [(2, 1)] and type(first.history("given")[0][0]) is int
+    assert (second.history("loss"), second.info.status) == ([(0, 1)], "FAILED")
+
+
+@seed(2026)
+@settings(deadline=None, database=None)
+@given(st.sets(st.text("a/.@_ é\n", max_size=6) | st.text("ab/@", min_size=240, max_size=300), max_size=12))
+def test_every_key_gets_a_legal_name_of_its_own(keys):
+    from mlflow.utils.validation import _validate_metric
+
+    keys |= {legal_name(key) for key in keys}
+    for files in (False, True):
+        names = Names(files=files)
+        mapped = {names[key] for key in sorted(keys)}
+        assert len(mapped) == len(keys)
+        for name in mapped:
+            _validate_metric(name, 1.0, 0, 0)
+            assert not (files and any(other.startswith(f"{name}/") for other in mapped))
+
+
+def test_legal_names_stay_and_others_stay_readable():
+    assert [legal_name(key) for key in ("train/loss", "top-5 acc.", "größe")] == [
+        "train/loss",
+        "top-5 acc.",
+        "größe",
+    ]
+    assert legal_name("ranks/acc@5/rank_0") == f"ranks/{legal_name('acc@5')}/rank_0"
+    assert legal_name("acc@5").startswith("acc_5-")

@@ -1,0 +1,59 @@
+"""The forwarder against sinks that fail without saying why."""
+
+import random
+
+import pytest
+
+from tests.support import inside
+from trackmerge.records import Page, Row
+from trackmerge.sinks.base import sink_target
+from trackmerge.sinks.forwarder import Forwarder
+
+ROWS = [Row(step, float(step), {"a": step, "b": -step}) for step in range(30)]
+VALUES = [(row.step, key) for row in ROWS for key in row.values]
+
+
+def deliver(fails):
+    """`fails(call, rows)` decides each write. Returns what was stored, and how many values were dropped."""
+
+    class Sink:
+        calls = 0
+
+        def write(self, rows):
+            self.calls += 1
+            if fails(self.calls, rows):
+                raise RuntimeError("no reason given")
+            stored.extend((row.step, key) for row in rows for key in row.values)
+
+    def feed(standing):
+        return Page(ROWS[standing.position :][:10], [], min(standing.position + 10, len(ROWS)))
+
+    stored = []
+    forwarder = Forwarder(sink_target(Sink()).destination, feed, 0.01, "journal")
+    forwarder.hurry()
+    forwarder.start()
+    try:
+        inside.until(lambda: forwarder.standing.position == len(ROWS) and not forwarder.standing.doubtful)
+    finally:
+        forwarder.stop(10)
+    return stored, forwarder.standing.dropped
+
+
+@pytest.mark.parametrize("calls", [5, 10, 60])
+def test_an_outage_loses_nothing_even_if_it_ends_during_a_search(calls):
+    stored, dropped = deliver(lambda call, rows: call <= calls)
+    assert (stored if calls == 5 else sorted(stored), dropped) == (VALUES, 0)
+
+
+def test_a_flaky_sink_gets_everything():
+    dice = random.Random(1)
+    stored, dropped = deliver(lambda call, rows: dice.random() < 0.4)
+    assert (sorted(stored), dropped) == (VALUES, 0)
+
+
+@pytest.mark.parametrize("bad", [{(12, "a")}, {(29, "b")}, {(step, "b") for step in range(30)}])
+def test_values_that_always_fail_are_dropped_alone(bad):
+    stored, dropped = deliver(
+        lambda call, rows: any((row.step, key) in bad for row in rows for key in row.values)
+    )
+    assert (stored, dropped) == ([value for value in VALUES if value not in bad], len(bad))
