@@ -103,7 +103,8 @@ class Folder:
             layout.folder, layout.series = self, [self._find(key) for key in layout.keys]
         scale, label = float(scale), None
         if isinstance(step, Counted):
-            step, label = step.iteration, step.iteration + UNLABELLED if step.step is None else step.step
+            label = step.iteration + UNLABELLED if step.step is None else step.step
+            step = step.iteration
         for series, value in zip(layout.series, values, strict=True):
             if series is None:
                 self._outbox.drop(1, "it has too many keys")

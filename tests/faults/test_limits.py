@@ -1,0 +1,148 @@
+"""Past a limit, training goes on, detail goes before merged curves, and the loss is counted."""
+
+import contextlib
+import os
+import time
+
+import msgspec
+import numpy as np
+import pytest
+import zmq
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+
+import trackmerge
+from tests.support import inside
+from tests.support.simulation import Simulation
+from trackmerge.journal.attempt import Attempt
+from trackmerge.probes import stat
+from trackmerge.records import CELL, MAX_KEYS_PER_RANK, Config, Frame, Key, Manifest, Origin, Pulse
+from trackmerge.wire import messages, sockets
+from trackmerge.wire.launch import HubProcess
+
+
+def test_a_full_rank_buffer_drops_samples_first(tmp_path, caplog):
+    job = Simulation(tmp_path, 1, max_buffered_values=1_000)
+    (rank,) = job.ranks
+    for step in range(1_200):  # The hub is out of reach meanwhile.
+        job.now += 1
+        rank.log({"loss": step}, step)
+        rank.sample({stat("host/cpu_percent"): 1})
+        rank.folder.fold()
+    run = job.close()
+    kept = [len(run.points[key]) for key in ("loss", "rate/steps_per_second", "host/cpu_percent/mean")]
+    assert kept[0] > 3 * kept[2] > 0
+    assert sum(kept) + run.values("health/dropped_values")[-1] == 1_200 + 1_199 + 1_200
+    assert caplog.text.count("is dropping values") == 1
+
+
+def test_a_journal_at_its_limit_gives_up_detail_then_the_disk(tmp_path, caplog):
+    job = Simulation(tmp_path, 100, max_journal_size=30_000)
+    values = np.random.default_rng(0).random((80, 100))
+    for step, row in enumerate(values):
+        for rank, value in zip(job.ranks, row, strict=True):
+            rank.log({"loss": value}, step)
+        job.advance()
+    run = job.close()
+    assert run.values("loss") == pytest.approx(values.mean(axis=1))
+    stored = [entry.points for entry in job.attempt.entries() if len(entry.points.table)]
+    detailed = [len(points.shares) > 0 for points in stored]
+    assert detailed == sorted(detailed, reverse=True) and detailed[0] and not detailed[-1]
+    assert job.attempt.size() <= 30_000
+    in_journal = sum(len(points.shares) for points in stored)
+    assert run.values("health/dropped_values")[-1] == 100 * (80 + 79) - in_journal
+    assert caplog.text.count("TRACKMERGE_MAX_JOURNAL_SIZE") == 2
+
+
+@pytest.mark.parametrize("trouble", ["cannot be made", "fills up"])
+def test_a_bad_disk_stops_neither_training_nor_the_tracker(job, trouble):
+    def program(rank, trouble):
+        import resource
+
+        import psutil
+
+        folder = "/dev/null/journal" if trouble == "cannot be made" else ".trackmerge"
+        with trackmerge.wrap(inside.FileSink(), dir=folder, flush_interval=0.1) as tracker:
+            if rank == 0 and trouble == "fills up":
+                psutil.Process(inside.hub_pid()).rlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+            inside.tell(f"ready-{rank}")
+            inside.hear("ready-0")
+            for step in range(1_500):
+                tracker.log({"loss": step + rank}, step=step)
+
+    job.run(program, 2, trouble=trouble)
+    assert job.sink().history("loss") == [(step, step + 0.5) for step in range(1_500)]
+    assert job.sink().values("health/dropped_values")[-1] > 0
+    assert sum("cannot be written" in line and "TRACKMERGE_DIR" in line for line in job.warnings()) == 1
+
+
+def test_keys_past_the_limit_are_counted(tmp_path):
+    job = Simulation(tmp_path, 1)
+    job.ranks[0].log({f"k{index}": 1 for index in range(MAX_KEYS_PER_RANK + 500)})
+    run = job.close()
+    assert len(run.keys) - 1 + run.values("health/dropped_values")[-1] == MAX_KEYS_PER_RANK + 500
+
+
+def frame(sequence=1, keys=(Key("loss"),), rank=0, **changes):  # noqa: B008
+    cell = np.array([(0, 0, 0, sequence, sequence, 5.0, 1.0, time.time())], CELL).tobytes()
+    whole = Frame(Origin(rank, 1, "host"), sequence, messages.encode(list(keys)), cell, b"", Pulse())
+    return messages.encode(msgspec.structs.replace(whole, **changes))
+
+
+def test_the_hub_refuses_bad_frames_and_lives_on(tmp_path, capfd):
+    hub = HubProcess(Config(), 1)
+    (folder := tmp_path / "1").mkdir()
+    hub.start(str(folder), Manifest(1, time.time(), Config(), []))
+    with contextlib.ExitStack() as stack:
+        stack.callback(hub.stop, 0)
+        wrong_key = msgspec.structs.replace(hub.endpoint, key=zmq.curve_keypair()[0])
+        stranger, large, rank = (
+            stack.enter_context(sockets.connect(e)) for e in (wrong_key, *[hub.endpoint] * 2)
+        )
+        plain = stack.enter_context(rank.context.socket(zmq.DEALER))
+        plain.linger = 0
+        plain.connect(f"tcp://{hub.endpoint}")
+        for socket in (stranger, plain):
+            socket.send(frame(2))
+        large.send(frame(3, open=bytes(CELL.itemsize * 800_000)))
+        for bad in (
+            b"",
+            os.urandom(100),
+            b"\x91" * 100_000,
+            frame(4, finished=b"short"),
+            frame(5, keys=[]),
+            frame(6, keys=[Key("k" * 2_000)]),
+            frame(7, keys=[Key(str(index)) for index in range(MAX_KEYS_PER_RANK + 1)]),
+            frame(8, rank=1),
+            frame(9, closed=True),
+        ):
+            rank.send(bad)
+        assert rank.poll(60_000) and messages.decode_reply(rank.recv()).sequence == 9
+        line = stack.enter_context(contextlib.closing(sockets.Line(hub.endpoint)))
+        drain = messages.Drain(0.0, time.monotonic() + 60, "finished")
+        inside.until(lambda: hub.ended() or getattr(line.ask(drain, 1), "done", False))
+        assert hub.stop(60)
+        assert not any(socket.poll(0) for socket in (stranger, plain, large))
+    assert [(row.step, row.values) for entry in Attempt(folder).entries() for row in entry.rows] == [
+        (9, {"loss": 5})
+    ]
+    assert "the hub refused a frame" in capfd.readouterr().err
+
+
+@seed(2026)
+@settings(max_examples=300, deadline=None, database=None)
+@given(st.lists(st.tuples(st.integers(0, 999), st.integers(0, 255)), max_size=4), st.integers(0, 999))
+def test_no_altered_frame_crashes_the_hub(tmp_path_factory, changes, length):
+    job = Simulation(tmp_path_factory.mktemp("frames"), 2)
+    for step in range(2):
+        job.ranks[1].log({"loss": 1.0}, step)
+        job.ranks[1].sample({stat("host/cpu_percent"): 1})
+    data = bytearray(job.ranks[1].frame())
+    for place, byte in changes:
+        data[place % len(data)] = byte
+    with contextlib.suppress(messages.Refused):
+        job.receive(bytes(data[:length]))
+    job.ranks.pop()
+    job.ranks[0].log({"other": 2.0})
+    job.advance(2)
+    assert job.close().history("other") == [(0, 2)]
