@@ -1,0 +1,24 @@
+"""Runs the benchmarks that are named, or all of them, one after the other."""
+
+import subprocess
+import sys
+
+RUNS = {
+    "calls": [[]],
+    "training": [[]],
+    "scale": [["--ranks", str(ranks), "--seconds", "60", "--json"] for ranks in (8, 64, 256, 1024, 4096)],
+    "endurance": [[]],
+    "storage": [[]],
+    "stragglers": [[]],
+    "report_size": [[]],
+    "gpu": [[]],
+}
+
+if unknown := set(sys.argv[1:]) - RUNS.keys():
+    sys.exit(f"No benchmark {unknown.pop()!r}. Choose from: {', '.join(RUNS)}")
+codes = []
+for name in sys.argv[1:] or RUNS:
+    for arguments in RUNS[name]:
+        print(f"== {name}", *arguments, flush=True)
+        codes.append(subprocess.call([sys.executable, "-m", f"tests.benchmarks.{name}", *arguments]))
+sys.exit(any(codes))

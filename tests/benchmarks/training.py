@@ -1,0 +1,105 @@
+"""How long trackmerge delays the training thread of a two-rank DDP job with 50 ms steps and 20 keys a step.
+
+The delay is the CPU time in our calls and hooks, plus the stall: wall time less the thread's CPU and run-queue
+time. The wait for the other rank is no stall of ours, so the stall is taken over the rest of the step, and
+scaled to the whole. Hooks are costed against a twin model without them, in alternating order.
+"""
+
+import json
+import sys
+import time
+
+import trackmerge
+from tests.benchmarks.harness import result_of
+from tests.support import inside
+
+CASES = [
+    ("nothing", False),
+    ("wandb", False),
+    ("mlflow", False),
+    ("in rank 0", False),
+    ("wandb", True),
+    ("mlflow", True),
+]
+
+
+def train(rank, sink, instrument, steps):
+    import os
+    import statistics
+
+    import torch
+
+    class InRankZero:
+        """As a logger that trackmerge cannot reopen, around the slowest tracker."""
+
+        def __init__(self):
+            import mlflow
+
+            self.mlflow, self.run = mlflow, inside.open_mlflow().info.run_id
+
+        def write(self, rows):
+            metric = self.mlflow.entities.Metric
+            batch = [metric(k, v, int(r.time * 1000), r.step or 0) for r in rows for k, v in r.values.items()]
+            self.mlflow.MlflowClient().log_batch(self.run, batch)
+
+    def twin():
+        layers = torch.nn.Sequential(*(torch.nn.Linear(16, 16) for _ in range(8)))
+        model = torch.nn.parallel.DistributedDataParallel(layers)
+        return model, torch.optim.SGD(model.parameters(), lr=1e-3)
+
+    def clocks():
+        return time.perf_counter(), time.thread_time(), int(os.pread(queue, 99, 0).split()[1]) / 1e9
+
+    inside.group()
+    queue = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+    openers = {"wandb": inside.open_wandb, "mlflow": inside.open_mlflow, "in rank 0": InRankZero}
+    tracker = trackmerge.wrap(openers.get(sink), disabled=sink == "nothing")
+    twins, matrix = [twin(), twin()], torch.rand(128, 128)
+    if instrument:
+        tracker.instrument(*twins[0])
+    warm_up, totals, hooks = 150, dict.fromkeys(("wall", "watched", "stall", "calls"), 0.0), []
+    for step in range(warm_up + steps):
+        began, spent = time.perf_counter(), [0.0, 0.0]
+        for index in (step % 2, 1 - step % 2):
+            model, optimizer = twins[index]
+            spent[index] = -time.thread_time()
+            model(matrix[:4, :16]).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            spent[index] += time.thread_time()
+        before = clocks()
+        while time.perf_counter() < began + 0.05:
+            matrix @ matrix
+        metrics = {f"train/k{index}": index / (step + 1) for index in range(20)}
+        calls = -time.thread_time()
+        if sink != "nothing":
+            tracker.log(metrics, step=step)
+        calls += time.thread_time()
+        wall, cpu, queued = (after - start for after, start in zip(clocks(), before, strict=True))
+        if step >= warm_up:
+            hooks.append(spent[0] - spent[1])
+            for name, amount in zip(
+                totals, (time.perf_counter() - began, wall, wall - cpu - queued, calls), strict=True
+            ):
+                totals[name] += amount
+    percent = {
+        "calls": totals["calls"] / totals["wall"],
+        "hooks": statistics.median(hooks) * steps / totals["wall"] if instrument else 0,
+        "stall": totals["stall"] / totals["watched"],
+    }
+    percent["delay"] = sum(percent.values())
+    inside.tell(f"result-{rank}", {name: round(share * 100, 2) for name, share in percent.items()})
+    tracker.close()
+
+
+def main(steps=400):
+    figures = {}
+    for sink, instrument in CASES:
+        name = sink + ", instrumented" * instrument
+        figures[name] = result_of(train, 2, sink=sink, instrument=instrument, steps=steps)
+        print(f"{name}: percent by rank {figures[name]}", file=sys.stderr)
+    print(json.dumps({name: [rank["delay"] for rank in ranks] for name, ranks in figures.items()}))
+
+
+if __name__ == "__main__":
+    main()
