@@ -2,12 +2,13 @@
 
 import typing as _typing
 
+from trackmerge.collectives import gather, reduce
 from trackmerge.records import Row
 from trackmerge.sinks.base import Sink
 from trackmerge.tracker import Tracker
 from trackmerge.wrap import wrap
 
-__all__ = ["Row", "Settings", "Sink", "Tracker", "wrap"]
+__all__ = ["Row", "Settings", "Sink", "Tracker", "gather", "reduce", "wrap"]
 
 if _typing.TYPE_CHECKING:
     from trackmerge.settings import Settings
