@@ -3,22 +3,79 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, Protocol, TypeVar, overload
 
 from trackmerge.records import Config
 from trackmerge.tracker import Tracker
 
+_LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
+
+class _LightningLogger(Protocol):
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> Any: ...
+    def log_metrics(self, *args: Any, **kwargs: Any) -> Any: ...
+    def finalize(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+_Logger = TypeVar("_Logger", bound=_LightningLogger)
+
+
+# The result is both the logger's own type and one with `.tracker`, which Python's types cannot express.
+@overload
+def wrap(target: _Logger, **settings: Any) -> _Logger | Any: ...
+@overload
+def wrap(target: list[_Logger] | tuple[_Logger, ...], **settings: Any) -> list[_Logger | Any]: ...
+@overload
+def wrap(target: object = None, **settings: Any) -> Tracker: ...
 def wrap(target: Any = None, **settings: Any) -> Any:
     """Makes a logger count on every rank. Call it on every rank.
 
     `target` is a W&B run, an MLflow run, a `SummaryWriter`, a `Sink`, a list of these, or a callable that
     makes one and is called on rank 0 only. Other ranks may pass None; None on rank 0 keeps the journal only.
+    The result is a `Tracker`.
+
+    A Lightning or Fabric logger gives a logger whose `.tracker` is the `Tracker`, and a list of them gives a
+    list. A Transformers `Trainer` or an `Accelerator` is hooked up in place, and gives a `Tracker`.
+
     Each keyword overrides the `TRACKMERGE_*` variable of the same name.
     """
-    tracker = Tracker(target, _configure(settings))
+    config = _configure(settings)
+    if isinstance(target, list | tuple) and any(map(_is_logger, target)):
+        return _wrap_loggers(list(target), config)
+    if _is_logger(target):
+        return _wrap_loggers([target], config)[0]
+    if _is_a(target, "Trainer", "transformers."):
+        from trackmerge.integrations.transformers.tracker import wrap_trainer
+
+        return wrap_trainer(target, config)
+    if _is_a(target, "Accelerator", "accelerate."):
+        from trackmerge.integrations.accelerate import wrap_accelerator
+
+        return wrap_accelerator(target, config)
+    if _is_a(target, "Trainer", _LIGHTNING) or _is_a(target, "Fabric", _LIGHTNING):
+        raise TypeError("trackmerge: in Lightning, wrap the logger: Trainer(logger=trackmerge.wrap(logger)).")
+    tracker = Tracker(target, config)
     tracker._start()
     return tracker
+
+
+def _is_a(thing: object, name: str, packages: str | tuple[str, ...]) -> bool:
+    """By name, so that no framework is imported to find out that it is not in use."""
+    return any(c.__name__ == name and c.__module__.startswith(packages) for c in thing.__class__.__mro__)
+
+
+def _is_logger(thing: object) -> bool:
+    return _is_a(thing, "Logger", _LIGHTNING)
+
+
+def _wrap_loggers(loggers: list[Any], config: Config) -> list[Any]:
+    from trackmerge.integrations.lightning.logger import wrap_logger
+
+    if others := [type(logger).__name__ for logger in loggers if not _is_logger(logger)]:
+        raise TypeError(
+            f"trackmerge: a list of Lightning loggers cannot hold {others[0]!r}. Wrap it on its own."
+        )
+    return [wrap_logger(logger, config) for logger in loggers]
 
 
 def _configure(keywords: dict[str, Any]) -> Config:

@@ -1,0 +1,20 @@
+import csv
+
+from tests.support import runs
+
+OURS = ("ranks/", "time/", "rate/", "process/", "host/", "gpu/", "system/", "trackmerge/", "health/", "_")
+
+
+def theirs(run):
+    """The keys that the framework and the user wrote."""
+    return {key for key in run.keys if not key.lower().startswith(OURS)}
+
+
+def read_csv(path):
+    run = runs.Run()
+    with path.open() as file:
+        for row in csv.DictReader(file):
+            step = int(row.pop("step"))
+            for key, text in row.items():
+                run.points[key] += [(step, float(text), None)] if text else []
+    return run

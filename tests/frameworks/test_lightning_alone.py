@@ -1,0 +1,142 @@
+"""One device, in the test's own process."""
+
+import copy
+import pickle
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import trackmerge
+from tests.frameworks import lit
+from tests.frameworks.reading import read_csv
+from tests.support import inside
+from trackmerge.integrations.lightning import private
+
+CSVLogger = lit.pl.loggers.CSVLogger
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def written(folder):
+    return read_csv(folder / "lightning_logs/version_0/metrics.csv")
+
+
+class Keeping(lit.pl.loggers.Logger):
+    name = version = "keeping"
+
+    def __init__(self):
+        self.calls, self.may_write, self.writing = [], threading.Event(), threading.Event()
+        self.may_write.set()
+
+    def log_hyperparams(self, params):
+        pass
+
+    def log_metrics(self, metrics, step=None):
+        self.writing.set()
+        assert self.may_write.wait(60)
+        self.calls.append((step, dict(metrics)))
+
+
+def test_wrapper_stands_for_the_original():
+    original = CSVLogger("logs", "name", version=3)
+    wrapped = trackmerge.wrap(original)
+    wrapped.note = "set"
+    assert isinstance(wrapped, CSVLogger)
+    assert isinstance(wrapped.tracker, trackmerge.Tracker)
+    assert wrapped.tracker.target is original
+    assert trackmerge.wrap(wrapped) is wrapped
+    assert (wrapped.save_dir, wrapped.log_dir, original.note) == ("logs", "logs/name/version_3", "set")
+
+
+def test_what_cannot_be_wrapped_says_what_can():
+    with pytest.raises(TypeError, match="wrap the logger"):
+        trackmerge.wrap(lit.trainer(False))
+    with pytest.raises(TypeError, match="cannot hold 'FileSink'"):
+        trackmerge.wrap([CSVLogger("."), inside.FileSink()])
+
+
+def test_copies_log_to_one_run_and_double_nothing(folder):
+    logger = trackmerge.wrap(CSVLogger(".", prefix="p"))
+    for step in range(2):
+        pickle.loads(pickle.dumps(copy.deepcopy(logger))).log_metrics({"x": torch.tensor(step + 1)}, step)
+    logger.finalize("success")
+    logger.tracker.log({"y": 5}, step=9)
+    logger.tracker.close()
+    assert (written(folder).history("p-x"), written(folder).history("y")) == ([(0, 1), (1, 2)], [(9, 5)])
+
+
+def test_logger_set_after_the_trainer_was_made_is_timed_too(folder):
+    trainer = lit.trainer(False, max_epochs=1, accumulate_grad_batches=2)
+    trainer.callbacks = [each for each in trainer.callbacks if "Trackmerge" not in type(each).__name__]
+    trainer.logger = trackmerge.wrap(CSVLogger("."))
+    trainer.fit(lit.Model(0.02))
+    run = written(folder)
+    assert [step for step, _ in run.history("time/forward_ms")] == [step for step, _ in run.history("loss")]
+    assert min(run.values("time/forward_ms")) >= 40
+    assert run.values("val@1") == [pytest.approx(3.0)]
+    assert not [key for key in run.keys if key.startswith("ranks/")]
+    assert "training_step" not in vars(trainer.strategy)
+
+
+def test_values_arrive_when_training_fails_and_timing_can_be_off(folder):
+    class Failing(lit.pl.Callback):
+        def on_train_epoch_end(self, trainer, model):
+            raise KeyError("planted")
+
+    with pytest.raises(KeyError, match="planted"):
+        lit.trainer(trackmerge.wrap(CSVLogger("."), instrument=False), callbacks=[Failing()]).fit(lit.Model())
+    assert len(written(folder).values("loss")) == 4
+    assert not [key for key in written(folder).keys if key.startswith("time/")]
+
+
+def test_disabled_wrapper_makes_the_same_calls_as_none(folder):
+    plain, inner = Keeping(), Keeping()
+    for logger in (plain, trackmerge.wrap(inner, disabled=True)):
+        lit.trainer(logger, enable_checkpointing=False).fit(lit.Model())
+    assert inner.calls == plain.calls != []
+    assert not (folder / ".trackmerge").exists()
+
+
+def test_callback_does_nothing_without_a_wrapped_logger(folder):
+    unused, plain = trackmerge.wrap(Keeping()), Keeping()
+    trainer = lit.trainer(plain)
+    trainer.fit(lit.Model())
+    saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=False)
+    assert "TrackmergeCallback" in [type(callback).__name__ for callback in trainer.callbacks]
+    assert "Trackmerge" not in str(saved["callbacks"])
+    assert (unused.calls, (folder / ".trackmerge").exists()) == ([], False)
+
+
+def test_blocked_logger_holds_up_neither_logging_nor_saving():
+    inner = Keeping()
+    logger = trackmerge.wrap(inner, flush_interval="50ms", sample_interval="off")
+    logger.log_metrics({"text": "as before", "x": 0}, 0)
+    assert inner.calls[0] == (0, {"text": "as before"})
+    inner.may_write.clear()
+    inner.writing.clear()
+    logger.log_metrics({"x": 1}, 1)
+    inside.until(inner.writing.is_set)
+    logger.log_metrics({"x": 2}, 2)
+    logger.save()
+    assert all(step < 1 for step, _ in inner.calls)
+    inner.may_write.set()
+    logger.finalize("success")
+    assert [(step, values["x"]) for step, values in inner.calls if "x" in values] == [(0, 0), (1, 1), (2, 2)]
+
+
+def test_private_names_are_there_and_have_fallbacks(caplog):
+    trainer = lit.trainer(False)
+    trainer.fit_loop.epoch_loop._batches_that_stepped += 5
+    assert private.logging_step(trainer) == 5
+    assert private.prefix(CSVLogger(".", prefix="p")) == "p-"
+    assert private.wandb_axis(lit.pl.loggers.WandbLogger(sync_tensorboard=True)) == "global_step"
+    changed = SimpleNamespace(global_step=3, fit_loop=SimpleNamespace(epoch_loop=None))
+    assert (private.logging_step(changed), private.rules(changed), private.prefix(changed)) == (3, {}, "")
+    assert "plain mean" in caplog.text

@@ -1,0 +1,29 @@
+"""`pytorch_lightning` under ddp_spawn, where each stage has new processes and a pickled logger."""
+
+import pytest
+
+import trackmerge
+
+
+def program(_):
+    import wandb
+
+    from tests.frameworks import lit
+
+    stock = lit.pl.loggers
+    loggers = trackmerge.wrap([stock.MLFlowLogger(), stock.WandbLogger()], close_timeout=150)
+    loggers[0].log_metrics({"before": 1}, step=0)
+    model, trainer = lit.Model(), lit.trainer(loggers, devices=2, strategy="ddp_spawn", max_epochs=1)
+    trainer.fit(model)
+    trainer.test(model, verbose=False)
+    wandb.finish()
+
+
+def test_fit_and_test_share_one_run(job):
+    job.with_mlflow().run(program, env={"LIGHTNING_PACKAGE": "pytorch_lightning"})
+    mlflow, wandb = job.mlflow(), job.wandb()
+    assert (mlflow.values("before"), mlflow.info.status, len(wandb.ids)) == ([1], "FINISHED", 1)
+    assert mlflow.values("val1") == wandb.values("val@1") == [pytest.approx(3.0)]
+    for run in (mlflow, wandb):
+        assert run.history("memory_1") == [(step, 11) for step in range(4)]
+        assert run.values("test/dataloader_idx_0") == [pytest.approx(6.0)]

@@ -1,0 +1,39 @@
+"""Notices when a sampler repeats evaluation samples, so that every rank gets as many."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+logger = logging.getLogger(__name__)
+
+_warned: set[str] = set()
+
+
+def warn_once(loaders: Any) -> None:
+    for sampler in () if _warned else _samplers(loaders):
+        size = len(sampler.dataset)
+        if (repeats := len(sampler) * sampler.num_replicas - size) > 0:
+            _warned.add("padding")
+            logger.warning(
+                "trackmerge: the sampler pads %d evaluation samples with %d repeated, to divide them among %d "
+                "ranks. The repeats count twice in epoch metrics. For exact scores, pass the samples' ids to "
+                "trackmerge.gather, or shard without padding and set use_distributed_sampler=False.",
+                size,
+                repeats,
+                sampler.num_replicas,
+            )
+            return
+
+
+def _samplers(loaders: Any) -> Iterator[Any]:
+    from torch.utils.data import DistributedSampler
+
+    if isinstance(loaders, Mapping | list | tuple):
+        for loader in loaders.values() if isinstance(loaders, Mapping) else loaders:
+            yield from _samplers(loader)
+        return
+    for holder in (loaders, getattr(loaders, "batch_sampler", None)):
+        if isinstance(sampler := getattr(holder, "sampler", None), DistributedSampler):
+            yield sampler

@@ -1,0 +1,86 @@
+"""Every use of Lightning's private names. Where one is missing, the answer is the neutral one."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import Any, NamedTuple
+
+from trackmerge.records import Op
+
+logger = logging.getLogger(__name__)
+
+_OPS = {"mean": Op.MEAN, "sum": Op.SUM, "min": Op.MIN, "max": Op.MAX}
+_warned: set[str] = set()
+
+
+class Rule(NamedTuple):
+    """How this rank's value of a key merges with the others."""
+
+    op: Op = Op.MEAN
+    weight: float = 1.0
+    rank_zero_only: bool = False
+
+
+def rules(trainer: Any) -> dict[str, Rule]:
+    """For the values of `self.log` that the Trainer is handing to its loggers at this moment."""
+    try:
+        results = trainer._results
+        if results is None or trainer.lightning_module._current_fx_name is not None:
+            return {}  # Inside a hook, it is the user who calls the logger.
+        on_step = trainer._logger_connector._first_loop_iter is not None
+        found = {"epoch": Rule(Op.SAME)}
+        for result in results.values():
+            meta = result.meta
+            if meta.logger and not result.has_reset and (meta.on_step if on_step else meta.on_epoch):
+                found[results._forked_name(result, on_step)[1]] = _rule(result, on_step)
+    except (AttributeError, KeyError, TypeError) as error:
+        if "rules" not in _warned:
+            _warned.add("rules")
+            logger.warning(
+                "trackmerge: this version of Lightning hides how self.log reduces (%r), so ranks merge by "
+                "their plain mean. For exact values, use trackmerge.reduce.",
+                error,
+            )
+        return {}
+    return found
+
+
+def _rule(result: Any, on_step: bool) -> Rule:
+    meta = result.meta
+    if meta.sync.rank_zero_only:
+        return Rule(_OPS[meta.reduce_fx.__name__], rank_zero_only=True)
+    if not result.is_tensor:
+        metric = result.value
+        synced = metric.dist_sync_on_step if on_step else metric.sync_on_compute
+        return Rule(Op.SAME if synced and metric.process_group is None else Op.MEAN)
+    op = _OPS[meta.reduce_fx.__name__]
+    if meta.sync.should:
+        # Within a subgroup the ranks agree, but the groups may differ.
+        return Rule(Op.SAME if meta.sync.group is None else Op.MEAN)
+    return Rule(op, float(result.cumulated_batch_size) if op == Op.MEAN and not on_step else 1.0)
+
+
+def logging_step(trainer: Any) -> int:
+    """The step that the Trainer gives its loggers. With several optimizers, `global_step` runs ahead of it."""
+    return int(getattr(trainer.fit_loop.epoch_loop, "_batches_that_stepped", trainer.global_step))
+
+
+def launcher_rank() -> int:
+    """The rank by which the stock loggers decide whether to write, also before there is a process group."""
+    module = sys.modules.get("lightning_utilities.core.rank_zero")
+    return getattr(getattr(module, "rank_zero_only", None), "rank", 0)
+
+
+def prefix(stock: Any) -> str:
+    text = getattr(stock, "_prefix", "")
+    return f"{text}{stock.LOGGER_JOIN_CHAR}" if text else ""
+
+
+def tracking_uri(stock: Any) -> str:
+    return str(getattr(stock.experiment, "tracking_uri", None) or stock._tracking_uri)
+
+
+def wandb_axis(stock: Any) -> str:
+    from_tensorboard = getattr(stock, "_wandb_init", {}).get("sync_tensorboard")
+    return "global_step" if from_tensorboard else "trainer/global_step"
