@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 
-from trackmerge.probes import Readings, cuda
-from trackmerge.probes.nvml import Card, Nvml
+from trackmerge.probes import Readings, cuda, fields
+from trackmerge.probes.card import Card
+from trackmerge.probes.nvml import Nvml, unmatched
+
+logger = logging.getLogger(__name__)
 
 _SURVEY_EVERY = 10  # Readings between looks at the allocator of every device.
 _LOCAL_RANK = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 
 class GpuProbe:
-    def __init__(self, devices: cuda.Devices, rank: int) -> None:
+    def __init__(self, devices: cuda.Devices, rank: int, extra_stats: tuple[str, ...] = ()) -> None:
         self._devices = devices
-        self._nvml = Nvml()
+        self._nvml = Nvml(extra_stats)
         numbers = [os.environ.get(name, "") for name in _LOCAL_RANK]
         # mp.spawn sets no variable, but there the ranks of one node count from 0.
         self._local_rank = next((int(number) for number in numbers if number.isdecimal()), rank)
         self._in_use: list[int] = []
         self._readings = 0
+        if rank == 0 and (globs := unmatched(extra_stats)):
+            logger.warning(
+                "trackmerge: %s in TRACKMERGE_EXTRA_STATS matches no GPU field. The extra ones are: %s.",
+                ", ".join(map(repr, globs)),
+                ", ".join(sorted(fields.EXTRA)),
+            )
 
     def read(self) -> dict[int, Readings]:
         """Readings by part: 0 for a rank with one device, else 1 + the device's index."""
+        self._survey()
         indices = self._indices()
         parts = {}
         for index in indices:
@@ -38,12 +49,19 @@ class GpuProbe:
     def close(self) -> None:
         self._nvml.close()
 
-    def _indices(self) -> list[int]:
-        count = len(self._devices.uuids or self._nvml.visible)
+    def _count(self) -> int:
+        return len(self._devices.uuids or self._nvml.visible)
+
+    def _survey(self) -> None:
+        """A card that was once in use stays so, or `empty_cache` would rename the rank's series."""
         if cuda.started():
             if not self._in_use or self._readings % _SURVEY_EVERY == 0:
-                self._in_use = [index for index in range(count) if _allocator(index).get(cuda.RESERVED)]
+                held = (index for index in range(self._count()) if _allocator(index).get(cuda.RESERVED))
+                self._in_use = sorted({*self._in_use, *held})
             self._readings += 1
+
+    def _indices(self) -> list[int]:
+        count = self._count()
         if self._in_use:
             return self._in_use
         if self._devices.current is not None:
@@ -54,7 +72,10 @@ class GpuProbe:
 
     def _card(self, index: int) -> Card | None:
         # torch's UUID is certain. The variable's order can differ from CUDA's on a node of unlike cards.
-        for uuids in (self._devices.uuids, self._nvml.visible):
+        sources = [self._devices.uuids, self._nvml.visible]
+        if self._nvml.visible and self._nvml.visible[0].startswith("MIG-"):
+            sources.reverse()  # For a slice, CUDA may give the UUID of the whole card.
+        for uuids in sources:
             if index < len(uuids) and uuids[index] and (card := self._nvml.by_uuid(uuids[index])):
                 return card
         return None

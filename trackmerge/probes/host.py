@@ -1,16 +1,19 @@
-"""CPU, memory, disk and network of this node."""
+"""CPU, memory, disk and network of this node. Under a container's limit, CPU and memory are the container's."""
 
 from __future__ import annotations
 
 import contextlib
+import statistics
 import time
 
 import psutil
 
 from trackmerge.probes import GIB, MIB, Rates, Readings, stat
+from trackmerge.probes.cgroup import Limits
 
 _CPU = stat("host/cpu_percent")
 _MEMORY = stat("host/memory_used_gib", adds_up=True)
+_MEMORY_SHARE = stat("host/memory_percent")
 _DISK_READ = stat("host/disk_read_mib_per_second", adds_up=True)
 _DISK_WRITE = stat("host/disk_write_mib_per_second", adds_up=True)
 _RECEIVE = stat("host/network_receive_mib_per_second", adds_up=True)
@@ -23,6 +26,11 @@ class HostProbe:
     def __init__(self) -> None:
         self._rates = Rates()
         self._has_baseline = False
+        self._limits = limits = Limits()
+        cpus = psutil.cpu_count() or 1
+        self._cpus = limits.cpus if 0 < len(limits.cpus) < cpus else []
+        self._has_quota = limits.cores < (len(self._cpus) or cpus)
+        self._total_memory: int | None = None
 
     def read(self) -> Readings:
         readings: Readings = {}
@@ -32,12 +40,25 @@ class HostProbe:
         return readings
 
     def _cpu(self) -> Readings:
-        percent, valid, self._has_baseline = psutil.cpu_percent(), self._has_baseline, True
+        if self._has_quota:
+            used = self._limits.cpu_seconds() / self._limits.cores * 100
+            return self._rates.per_second({_CPU: used}, time.monotonic())
+        if self._cpus:
+            each = psutil.cpu_percent(percpu=True)
+            percent = statistics.fmean(each[cpu] for cpu in self._cpus if cpu < len(each))
+        else:
+            percent = psutil.cpu_percent()
+        valid, self._has_baseline = self._has_baseline, True
         return {_CPU: percent} if valid else {}
 
     def _memory(self) -> Readings:
-        memory = psutil.virtual_memory()
-        return {_MEMORY: (memory.total - memory.available) / GIB}
+        self._total_memory = self._total_memory or psutil.virtual_memory().total
+        if self._limits.memory < self._total_memory:
+            used, total = self._limits.memory_used(), self._limits.memory
+        else:
+            memory = psutil.virtual_memory()
+            used, total = memory.total - memory.available, memory.total
+        return {_MEMORY: used / GIB, _MEMORY_SHARE: used / total * 100}
 
     def _disk(self) -> Readings:
         disk = psutil.disk_io_counters(nowrap=False)

@@ -12,7 +12,6 @@ from trackmerge.rank import clock
 from trackmerge.rank.axis import Axis, Lap
 from trackmerge.rank.clock import Mark
 from trackmerge.rank.recorder import Recorder
-from trackmerge.records import Op, Scope
 
 _MAX_WAITING = 2_000
 
@@ -109,6 +108,9 @@ class Laps:
         lap.counted = bool(self._counts) and not self._by_framework
         lap.number = max(self._counts.values()) - lap.stepped if lap.counted else self._laps
         self._laps += 1
+        if ask_device and self._recorder.devices_due:  # A rank that never logs must still learn its GPU.
+            self._recorder.devices_due = False
+            self._recorder.devices.note()
         self._waiting.append(lap)
         self._collect(ask_device)
 
@@ -126,8 +128,7 @@ class Laps:
     def _record(self, times: dict[str, float], step: int | None, count: int | None) -> None:
         named = {keys.phase(phase): value for phase, value in times.items()}
         if named:
-            place = count if step is None else step
-            self._recorder.record_any(named, place, 1.0, Op.MEAN, scope=Scope.DERIVED, whole=True)
+            self._recorder.record_times(named, step, count)
 
 
 def _add_up(span: _Span, ask_device: bool) -> bool:

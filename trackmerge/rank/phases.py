@@ -12,12 +12,17 @@ No public hook tells when `backward()` returns. So the wait for other ranks is w
 
 from __future__ import annotations
 
+import logging
 import time
 
+from trackmerge.rank import identity
 from trackmerge.rank.clock import Clock, Mark
 from trackmerge.rank.laps import Laps
 from trackmerge.rank.recorder import Recorder
 
+logger = logging.getLogger(__name__)
+
+_UNSEEN_STEPS = 3
 _UNSEEN = ""  # Part of the step, but of no known phase.
 
 
@@ -27,6 +32,7 @@ class Phases:
         self.block = ""  # The innermost `timed` block, which says more than the phase.
         self.averages = False  # The latest forward's backward waits for other ranks.
         self._laps, self._clock, self._recorder = laps, clock, recorder
+        self._unseen: int | None = 0  # Backward passes so far, as long as no forward has been seen.
         self._since = clock.mark()
         self._work_end: Mark | None = None  # When forward returned, or the latest gradient was ready.
         self._logged: Mark | None = None
@@ -76,6 +82,7 @@ class Phases:
             # The forward ran where hooks cannot, such as inside a compiled function.
             self._laps.enter("backward")
             self._laps.evaluating, self.phase = False, _UNSEEN
+            self._miss_forward()
         self._work_end, self._logged = now, None
         self._recorder.progressed = time.time()
 
@@ -106,6 +113,7 @@ class Phases:
             self._turn("data", self._work_end)
 
     def _begin_forward(self, now: Mark) -> None:
+        self._unseen = None
         pure = self.phase == "data"
         self._settle(now)
         self._laps.enter("forward")
@@ -113,6 +121,15 @@ class Phases:
         if pure:
             self._loading = (self._since, now)
         self._turn("forward", now)
+
+    def _miss_forward(self) -> None:
+        self._unseen = None if self._unseen is None else self._unseen + 1
+        if self._unseen == _UNSEEN_STEPS and identity.settled().rank == 0:
+            logger.warning(
+                "trackmerge: the instrumented model gets gradients, but its forward cannot be seen, so only sync, "
+                "optimizer and step are timed. Pass `instrument` the module that is called, such as the result of "
+                "torch.compile, or time the other phases with `timed`."
+            )
 
     def _settle(self, now: Mark) -> None:
         """Ends a forward or backward that no optimizer followed."""

@@ -7,13 +7,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from trackmerge.probes import Readings, cuda
 from trackmerge.rank.recorder import Recorder
 from trackmerge.records import Config
 
+if TYPE_CHECKING:
+    from trackmerge.probes.gpu import GpuProbe
+
 logger = logging.getLogger(__name__)
 
+_Result = TypeVar("_Result")
 Sample = tuple[float, dict[int, Readings]]  # This node's time, and the readings of each part.
 
 
@@ -32,7 +37,9 @@ class Sampler:
 
     def start(self) -> None:
         if self._config.sample_interval:
-            self._recorder.devices.note()
+            # A rank that joins its group late is bound by a background thread, which must leave CUDA alone.
+            if not threading.current_thread().daemon:
+                self._recorder.devices.note()
             self._thread.start()
 
     def stop(self, timeout: float) -> None:
@@ -47,26 +54,33 @@ class Sampler:
         from trackmerge.probes.process import ProcessProbe
 
         interval = self._config.sample_interval or 0.0
-        gpu, process, host = GpuProbe(self._recorder.devices, self._rank), ProcessProbe(), HostProbe()
+        devices, extra_stats = self._recorder.devices, self._config.extra_stats
+        gpu = self._attempt("GPU", lambda: GpuProbe(devices, self._rank, extra_stats))
+        process, host = self._attempt("process", ProcessProbe), self._attempt("host", HostProbe)
         while True:
             now = time.time()
             self._recorder.devices_due = cuda.started() is not None
-            parts: dict[int, Readings] = self._read("GPU", gpu.read)
+            parts = (gpu and self._attempt("GPU", lambda: self._read_gpu(gpu))) or {}
             own = parts.setdefault(0, {})
-            own.update(self._read("process", process.read))
-            if self.samples_host:
-                own.update(self._read("host", host.read))
-            self.gpu = "; ".join(card.label for card in gpu.cards())[:1000]
+            own.update((process and self._attempt("process", process.read)) or {})
+            if host and self.samples_host:
+                own.update(self._attempt("host", host.read) or {})
             self.samples.append((now, parts))
             if self._stop.wait(interval - (time.time() + self.offset) % interval):
                 break
-        gpu.close()
+        if gpu:
+            gpu.close()
 
-    def _read(self, name: str, probe: Callable[[], dict]) -> dict:  # type: ignore[type-arg]
+    def _read_gpu(self, gpu: GpuProbe) -> dict[int, Readings]:
+        parts = gpu.read()
+        self.gpu = "; ".join(card.label for card in gpu.cards())[:1000]
+        return parts
+
+    def _attempt(self, name: str, action: Callable[[], _Result]) -> _Result | None:
         try:
-            return probe()
+            return action()
         except Exception as error:
             if name not in self._failed:
                 self._failed.add(name)
                 logger.warning("trackmerge: %s stats cannot be read (%r). The others go on.", name, error)
-            return {}
+            return None

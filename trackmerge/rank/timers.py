@@ -92,6 +92,7 @@ class Timers:
             self._phases = Phases(self._laps, self._clock, self._recorder)
             self._instruments = Instruments(self._phases, self._clock)
         self._instruments.add(model, optimizers)
+        self._recorder.model = self._instruments.likeness
 
     def _logged(self, step: int | None) -> None:
         laps, phases = self._laps, self._phases

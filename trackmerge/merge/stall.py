@@ -1,0 +1,173 @@
+"""Notices that the whole job has stopped, and finds the rank that the others are waiting for."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from trackmerge.merge.roster import LEAST_SILENCE, Rank, Roster
+from trackmerge.records import Finding
+
+_GAP_FACTOR = 3
+# A gap stays "recent" for this long, or for so many times its own length.
+_GAP_MEMORY, _GAP_MEMORY_FACTOR = 600.0, 50
+_JITTER = 0.25  # A frame's time on the way makes one moment of progress look like several.
+_STACK_WAIT = 15.0  # A rank that has never logged sends its stack only now and then.
+_BLOCKING = re.compile(r"torch[/\\](distributed[/\\]|autograd[/\\]|cuda[/\\]|nn[/\\]parallel[/\\])")
+
+
+class Sighting(NamedTuple):
+    rank: int
+    step: int | None
+    phase: str
+    stack: str
+
+
+class Stalls:
+    def __init__(self, roster: Roster, timeout: float) -> None:
+        self._roster, self._timeout = roster, timeout
+        self._progress = -math.inf
+        self._gaps: deque[tuple[float, float]] = deque()  # Length and end; each is longer than the next.
+        self._stacks: dict[int, str] = {}
+        self._shared: set[frozenset[str]] = set()
+        self._reported = False
+
+    def check(self, now: float, wall: float, last_step: int | None) -> Finding | None:
+        self._follow()
+        patience = max(self._timeout, _GAP_FACTOR * self._gaps[0][0] if self._gaps else 0.0)
+        quiet = now - self._progress
+        if self._reported or not patience / 2 <= quiet < math.inf:
+            return None
+        ranks = [
+            rank for rank in self._roster.ranks if rank.status.state in ("live", "silent") and rank.origin
+        ]
+        self._stacks.update((rank.status.rank, rank.pulse.stack) for rank in ranks if rank.pulse.stack)
+        silent = [rank for rank in ranks if now - rank.heard > LEAST_SILENCE]
+        heard = [rank for rank in ranks if now - rank.heard <= LEAST_SILENCE]
+        # Each rank must itself have said that it is still stuck, or have fallen silent.
+        if len(ranks) < 2 or not heard or min(rank.heard for rank in heard) - self._progress < patience:
+            return None
+        if quiet < patience + _STACK_WAIT and not all(rank.status.rank in self._stacks for rank in heard):
+            return None
+        self._reported = True
+        if any(r.status.state == "lost" and r.heard > self._progress - patience for r in self._roster.ranks):
+            return None  # That is the cause, and it has been said.
+        lead = f"no rank has made progress for {quiet:,.0f} s"
+        if silent:
+            return self._frozen(silent, lead, now, wall, last_step)
+        return self._compare([self._sight(rank) for rank in heard], lead, wall, last_step)
+
+    def _follow(self) -> None:
+        moments = (rank.heard - rank.pulse.idle for rank in self._roster.ranks if rank.pulse.idle is not None)
+        latest, gaps = max(moments, default=-math.inf), self._gaps
+        if latest > self._progress + _JITTER:
+            if (gap := latest - self._progress) < math.inf:
+                while gaps and gaps[-1][0] <= gap:
+                    gaps.pop()
+                gaps.append((gap, latest))
+            self._progress, self._reported = latest, False
+            self._stacks.clear()
+        # Gaps age by progress, so that none is forgotten while the next one is under way.
+        while gaps and self._progress - gaps[0][1] > max(_GAP_MEMORY, _GAP_MEMORY_FACTOR * gaps[0][0]):
+            gaps.popleft()
+
+    def _sight(self, rank: Rank) -> Sighting:
+        number = rank.status.rank
+        return Sighting(number, rank.pulse.step, rank.pulse.phase, self._stacks.get(number, ""))
+
+    def _frozen(
+        self, silent: list[Rank], lead: str, now: float, wall: float, last_step: int | None
+    ) -> Finding:
+        first = min(silent, key=lambda rank: rank.heard)
+        sighting = self._sight(first)
+        more = list_ranks([rank.status.rank for rank in silent if rank is not first])
+        text = (
+            f"{lead}, and {self._name(sighting)} has sent nothing for {now - first.heard:,.0f} s. Its process is "
+            "frozen, cut off, or in a call that holds Python's lock. It was last seen "
+            f"{_place(sighting, last_step)}." + (f" Also silent: {more}." if more else "")
+        )
+        return _blame(sighting, wall, last_step, text)
+
+    def _compare(
+        self, sightings: list[Sighting], lead: str, wall: float, last_step: int | None
+    ) -> Finding | None:
+        if suspects := odd_ones(sightings):
+            odd, more = suspects[0], list_ranks([suspect.rank for suspect in suspects[1:]])
+            rest = sorted(set(sightings) - set(suspects), key=lambda sighting: sighting.rank)
+            usual = Counter(sighting.stack for sighting in rest).most_common(1)[0][0]
+            typical = next(sighting for sighting in rest if sighting.stack == usual)
+            text = (
+                f"{lead}, and {self._name(odd)} is the odd one out{f', with {more}' if more else ''}. "
+                f"It is {_place(odd, last_step)}, at:\n{odd.stack or '  (no stack came)'}\n"
+                f"Rank {typical.rank}, like most of the rest, is {_place(typical, last_step)}, at:\n"
+                + "\n".join(usual.splitlines()[-4:])
+            )
+            return _blame(odd, wall, last_step, text)
+        stacks = Counter(sighting.stack for sighting in sightings)
+        if frozenset(stacks) in self._shared:
+            return None
+        self._shared.add(frozenset(stacks))
+        lines = [f"{lead}, and no rank stands out. If this is a long evaluation or checkpoint, all is well."]
+        for stack, _ in stacks.most_common(2):
+            ranks = [sighting.rank for sighting in sightings if sighting.stack == stack]
+            lines += [
+                "All ranks are at:" if len(stacks) == 1 else f"The stack of {list_ranks(ranks)}:",
+                stack,
+            ]
+        return Finding("stall", None, wall, last_step, "The job is making no progress", "\n".join(lines))
+
+    def _name(self, sighting: Sighting) -> str:
+        return f"rank {sighting.rank} on {self._roster.ranks[sighting.rank].status.host}"
+
+
+def odd_ones(sightings: list[Sighting]) -> list[Sighting]:
+    """The ranks that the others seem to wait for, by the first sign that tells them apart."""
+    working = [sighting for sighting in sightings if not _BLOCKING.search(sighting.stack.rpartition("\n")[2])]
+    if 0 < len(working) <= len(sightings) / 2:
+        return _behind(working) or working
+    pool = working or sightings
+    if len(pool) == len(sightings):
+        unsynced = [sighting for sighting in pool if sighting.phase != "sync"]
+        if 0 < len(unsynced) <= len(pool) / 2 and all(sighting.phase for sighting in pool):
+            return unsynced
+    phased = all(sighting.phase for sighting in pool)
+    return (
+        _minority(pool, lambda sighting: sighting.stack)
+        or _behind(pool)
+        or (_minority(pool, lambda sighting: sighting.phase) if phased else [])
+    )
+
+
+def _minority(sightings: list[Sighting], sign: Callable[[Sighting], Hashable]) -> list[Sighting]:
+    usual, count = Counter(map(sign, sightings)).most_common(1)[0]
+    odd = (
+        [sighting for sighting in sightings if sign(sighting) != usual] if count > len(sightings) / 2 else []
+    )
+    return _behind(odd) or odd
+
+
+def _behind(sightings: list[Sighting]) -> list[Sighting]:
+    """The one rank whose last step is earlier than all the others', if there is one."""
+    steps = [sighting.step for sighting in sightings if sighting.step is not None]
+    if len(steps) < max(len(sightings), 2) or steps.count(min(steps)) > 1:
+        return []
+    return [sightings[steps.index(min(steps))]]
+
+
+def _place(sighting: Sighting, last_step: int | None) -> str:
+    step = last_step if sighting.step is None else sighting.step
+    when = "before any step" if step is None else f"after step {step}"
+    return f"in phase {sighting.phase} {when}" if sighting.phase else f"outside any timed phase {when}"
+
+
+def list_ranks(numbers: list[int]) -> str:
+    listed = ", ".join(map(str, numbers[:8])) + (f" and {len(numbers) - 8} more" if len(numbers) > 8 else "")
+    return f"rank{'s' * (len(numbers) > 1)} {listed}" if numbers else ""
+
+
+def _blame(sighting: Sighting, wall: float, last_step: int | None, text: str) -> Finding:
+    step = last_step if sighting.step is None else sighting.step
+    return Finding("stall", sighting.rank, wall, step, f"Rank {sighting.rank} has stalled", text)

@@ -1,0 +1,112 @@
+"""Reads one NVIDIA card. A field that fails is left out, and one that can never work is not asked for again."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Container, Iterable
+from typing import Any
+
+import pynvml
+
+from trackmerge.probes import Rates, Readings, fields
+from trackmerge.probes.gpm import Activity
+from trackmerge.records import Key
+
+logger = logging.getLogger(__name__)
+
+_FOR_GOOD = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_NO_PERMISSION,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_INVALID_ARGUMENT,  # A MIG slice, or a field that is newer than the driver.
+)
+_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # By NVML's value type.
+
+
+class Card:
+    def __init__(self, handle: Any, label: str, wanted: Container[str]) -> None:
+        self.label = label
+        self.errors: dict[str, str] = {}
+        self._handle, self._wanted = handle, wanted
+        self._calls = [call for call in fields.CALLS if any(key.name in wanted for key in call.keys)]
+        self._counters = {key: counter for key, counter in fields.COUNTERS.items() if key.name in wanted}
+        self._metrics = {key: number for key, number in fields.ACTIVITY.items() if key.name in wanted}
+        self._activity: Activity | None = None
+        self._rates = Rates()
+        self._first_energy: float | None = None
+        self._warned = False
+
+    def read(self) -> Readings:
+        now = time.monotonic()
+        readings = {**self._read_calls(), **self._read_counters(now), **self._read_activity(now)}
+        if fields.ENERGY in readings:
+            if self._first_energy is None:
+                self._first_energy = readings[fields.ENERGY]
+            readings[fields.ENERGY] -= self._first_energy
+        return readings
+
+    def close(self) -> None:
+        if self._activity:
+            self._activity.close()
+
+    def _read_calls(self) -> Readings:
+        readings: Readings = {}
+        for call in list(self._calls):
+            try:
+                values = zip(call.keys, call.read(self._handle), strict=True)
+                readings.update((key, float(value)) for key, value in values if key.name in self._wanted)
+            except pynvml.NVMLError as error:
+                if self._fail(call.keys, error):
+                    self._calls.remove(call)
+        return readings
+
+    def _read_counters(self, now: float) -> Readings:
+        if not self._counters:
+            return {}
+        try:
+            results = pynvml.nvmlDeviceGetFieldValues(
+                self._handle, [c.field for c in self._counters.values()]
+            )
+        except pynvml.NVMLError as error:
+            if self._fail(self._counters, error):
+                self._counters = {}
+            return {}
+        levels: Readings = {}
+        growing: Readings = {}
+        for (key, counter), result in zip(list(self._counters.items()), results, strict=True):
+            # The call succeeds even when a field fails, whose value then reads 0.
+            if not result.nvmlReturn:
+                value = getattr(result.value, _MEMBERS[result.valueType]) * counter.scale
+                (growing if counter.rate else levels)[key] = value
+            elif self._fail([key], pynvml.NVMLError(result.nvmlReturn)):
+                del self._counters[key]
+        return {**levels, **self._rates.per_second(growing, now)}
+
+    def _read_activity(self, now: float) -> Readings:
+        if not self._metrics:
+            return {}
+        try:
+            self._activity = self._activity or Activity(self._handle, self._metrics)
+            readings = self._activity.read(now)
+        except pynvml.NVMLError as error:
+            if self._fail(self._metrics.keys() - fields.COUNTERS.keys(), error):
+                self._metrics = {}
+            return {}
+        for key in readings:
+            self._counters.pop(key, None)
+        return readings
+
+    def _fail(self, keys: Iterable[Key], error: Any) -> bool:
+        """Says whether the failure is for good."""
+        names = sorted(key.name for key in keys if key.name in self._wanted)
+        self.errors.update(dict.fromkeys(names, str(error)))
+        if names and error.value not in _FOR_GOOD and not self._warned:
+            self._warned = True
+            logger.warning(
+                "trackmerge: NVML cannot read %s of %s (%s). Fields that fail are left out; the rest go on.",
+                names[0],
+                self.label,
+                error,
+            )
+        return error.value in _FOR_GOOD
