@@ -1,0 +1,141 @@
+"""The latest state of each rank, as a table for the terminal."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator
+
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
+
+from trackmerge import keys
+from trackmerge.journal.attempt import Attempt
+from trackmerge.records import PART_SHIFT, RANK_MASK, Finding, Points, RankStatus, Scope
+from trackmerge.views.base import printable
+
+# A column appears once some rank has a value for it.
+_STATS = {
+    keys.STEP_RATE: ("steps/s", ".3g"),
+    "gpu/utilization_percent": ("GPU %", ".0f"),
+    "gpu/memory_used_gib": ("GPU GiB", ".1f"),
+    "gpu/power_watts": ("W", ".0f"),
+    "gpu/temperature_celsius": ("°C", ".0f"),
+    "process/cpu_percent": ("CPU %", ".0f"),
+    "process/memory_gib": ("RAM GiB", ".1f"),
+}
+_FINDINGS_SHOWN = 3
+_BRIEF_LINES = 6
+
+
+class Board:
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self._findings: deque[Finding] = deque(maxlen=_FINDINGS_SHOWN)
+        self._finding_count = 0
+        self._blamed: set[int | None] = set()
+        self._findings_read = self._points_read = 0
+        self._latest: dict[str, dict[int, dict[int, float]]] = {}  # By key, rank and the rank's GPU.
+
+    def read_findings(self) -> Iterator[int]:
+        """They may be anywhere in the journal, so the first call can take long. Yields the position."""
+        for entry in self.attempt.entries(self._findings_read, points=False):
+            self._findings += entry.findings
+            self._finding_count += len(entry.findings)
+            self._blamed.update(finding.rank for finding in entry.findings)
+            self._findings_read = entry.end
+            yield entry.end
+
+    def render(self, height: int | None) -> Group:
+        """With a `height`, the ranks that need attention come first if not all fit."""
+        status, running = self.attempt.status(), self.attempt.running()
+        for entry in self.attempt.entries(max(self._points_read, status.recent), rows=False):
+            self._note(entry.points)
+            self._points_read = entry.end
+        state = "running" if running else status.outcome or "ended without closing"
+        count = f"{len(status.ranks):,} rank{'' if len(status.ranks) == 1 else 's'}"
+        head = [Text(f"{printable(self.attempt.folder.parent.name)}: {count}, {state}", "bold")]
+        head += self._finding_lines(brief=height is not None)
+        ranks = status.ranks
+        if height is not None and len(ranks) > (room := max(height - len(head) - 3, 1)):
+            ranks = self._by_urgency(ranks)[:room]
+        hidden = len(status.ranks) - len(ranks)
+        foot = [Text(f"{hidden:,} more ranks. --once lists them all.", "dim")] if hidden else []
+        return Group(*head, self._table(ranks), *foot)
+
+    def _note(self, points: Points) -> None:
+        bounds = points.bounds()
+        for index, (number, revision) in enumerate(points.table[["key", "revision"]].tolist()):
+            key = points.keys[number]
+            if key.scope == Scope.USER or key.name not in _STATS:
+                continue
+            latest = self._latest.setdefault(key.name, {})
+            for member, value, _ in points.shares[bounds[index] : bounds[index + 1]].tolist():
+                parts = latest.setdefault(member & RANK_MASK, {})
+                # A correction is of an older point.
+                if not revision or member >> PART_SHIFT not in parts:
+                    parts[member >> PART_SHIFT] = value
+
+    def _finding_lines(self, *, brief: bool) -> list[Text]:
+        earlier = self._finding_count - len(self._findings)
+        lines = [Text(f"{earlier:,} earlier findings are in the report.", "dim")] if earlier else []
+        for finding in self._findings:
+            first, *rest = map(printable, finding.text.split("\n"))
+            if brief:  # Only the newest keeps the end of its stack, which is where the rank is.
+                rest = rest[-_BRIEF_LINES:] if finding is self._findings[-1] else []
+            lines += [Text(first, "red"), *(Text(line, "dim") for line in rest)]
+        return lines
+
+    def _by_urgency(self, ranks: list[RankStatus]) -> list[RankStatus]:
+        usual = statistics.median_low([rank.step or 0 for rank in ranks])
+        return sorted(
+            ranks,
+            key=lambda r: (
+                r.state in ("live", "closed"),
+                r.rank not in self._blamed,
+                min(r.step or 0, usual),
+            ),
+        )
+
+    def _table(self, ranks: list[RankStatus]) -> Table:
+        stats = [name for name in _STATS if name in self._latest or name == keys.STEP_RATE]
+        phases = any(rank.phase for rank in ranks)
+        table = Table(box=None, pad_edge=False, collapse_padding=True)
+        for title in (
+            "rank",
+            "host",
+            "state",
+            "step",
+            *["phase"] * phases,
+            *(_STATS[n][0] for n in stats),
+            "seen",
+        ):
+            words = title in ("host", "state", "phase")
+            table.add_column(title, justify="left" if words else "right", no_wrap=True, max_width=40)
+        for rank in ranks:
+            cells = [rank.rank, rank.host, rank.state, "" if rank.step is None else rank.step]
+            cells += [
+                *[rank.phase] * phases,
+                *(self._stat(name, rank.rank) for name in stats),
+                _ago(rank.seen),
+            ]
+            troubled = rank.state in ("lost", "silent") or rank.rank in self._blamed
+            table.add_row(*(Text(printable(str(cell))) for cell in cells), style="red" if troubled else None)
+        return table
+
+    def _stat(self, name: str, rank: int) -> str:
+        parts = self._latest.get(name, {}).get(rank, {})
+        form = _STATS[name][1]
+        return "/".join(format(v, ".0f" if v >= 1000 else form) for _, v in sorted(parts.items())) or "-"
+
+
+def _ago(seen: float) -> str:
+    if not seen:
+        return "never"
+    seconds = max(time.time() - seen, 0)
+    size, unit = next(
+        (s, u) for s, u in ((86400, "d"), (3600, "h"), (60, "m"), (1, "s")) if seconds >= 2 * s or s == 1
+    )
+    return f"{seconds // size:.0f}{unit} ago"

@@ -1,0 +1,36 @@
+"""Reads all attempts of a run, and each time only what is new."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from trackmerge.journal.attempt import Attempt
+from trackmerge.records import Finding
+from trackmerge.views.curves import Curves
+from trackmerge.views.inventory import Inventory
+
+
+class Digest:
+    """With `thin=False` it learns the names only, which is all that a tracker's view needs."""
+
+    def __init__(self, attempts: list[Attempt], *, thin: bool = True) -> None:
+        self.attempts = attempts
+        self.inventory = Inventory()
+        self.curves = Curves()
+        self.findings: list[Finding] = []
+        self.positions = [0] * len(attempts)
+        self._thin = thin
+        self._current = 0
+
+    def read(self) -> Iterator[int]:
+        """Yields the number of bytes read so far, so that the caller can show progress or stop."""
+        # An earlier attempt is read once. If it is damaged, that is said once too.
+        for number in range(self._current, len(self.attempts)):
+            self._current = number
+            for entry in self.attempts[number].entries(self.positions[number]):
+                self.inventory.add(entry)
+                self.findings += entry.findings
+                if self._thin:
+                    self.curves.add(number, entry.points)
+                self.positions[number] = entry.end
+                yield sum(self.positions)

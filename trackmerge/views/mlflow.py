@@ -1,0 +1,99 @@
+"""A saved view for each run, kept in a tag of its experiment, and the report among the run's artifacts."""
+
+from __future__ import annotations
+
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from trackmerge.sinks.catalog import redact
+from trackmerge.sinks.mlflow import MlflowDestination
+from trackmerge.views import mlflow_state
+from trackmerge.views.base import Link
+from trackmerge.views.inventory import Chart
+
+KEPT_VIEWS = 50  # Every page of an experiment loads all of its tags.
+_TAG = "mlflow.sharedViewState."
+_OURS = re.compile(re.escape(_TAG) + r"trackmerge-(\d+)-\w+")
+_DESCRIPTION = "mlflow.note.content"
+_OLD_TAG_LIMIT = 5_000
+_NAMED_VIEWS_SINCE = (3, 18)
+_LOCAL_UI = "http://127.0.0.1:5000"
+
+
+class MlflowDisplay:
+    def __init__(self, destination: MlflowDestination) -> None:
+        self._destination, self._run = destination, destination.address.run
+        self._uri = destination.address.options["uri"]
+        self._limit = 20_000
+        self._saved: list[Chart] | None = None
+
+    def prepare(self) -> None:
+        self._destination.client  # noqa: B018  It imports MLflow.
+
+    def show(self, charts: list[Chart], single_rank_series: list[str]) -> Link:
+        client, name = self._destination.client, self._destination.name
+        charts = [
+            chart._replace(series=tuple(name(key, sampled=chart.sampled) for key in chart.series))
+            for chart in charts
+        ]
+        run = client.get_run(self._run)
+        experiment, view = run.info.experiment_id, f"trackmerge-{run.info.start_time or 0}-{self._run}"
+        if charts != self._saved:
+            self._save(run.info, view, charts)
+            self._prune(experiment, _TAG + view)
+            self._saved = charts
+            run = client.get_run(self._run)  # The user may have written a description meanwhile.
+        before = run.data.tags.get(_DESCRIPTION, "")
+        if (after := mlflow_state.describe(before, experiment, self._run, view, charts)) != before:
+            client.set_tag(self._run, _DESCRIPTION, after, synchronous=True)
+        return self._link(mlflow_state.view_path(experiment, view))
+
+    def attach(self, report: Path, *, last: bool) -> None:
+        import mlflow
+
+        # Older clients find a server's artifact store through the global URI. This process is ours alone.
+        if mlflow.get_tracking_uri() != self._uri:
+            mlflow.set_tracking_uri(self._uri)
+        self._destination.client.log_artifact(self._run, str(report), "trackmerge")
+
+    def _save(self, info: Any, view: str, charts: list[Chart]) -> None:
+        import mlflow
+
+        # Older UIs read the bare state only.
+        named = tuple(map(int, re.findall(r"\d+", mlflow.__version__)[:2])) >= _NAMED_VIEWS_SINCE
+        envelope = {"name": f"Ranks of {info.run_name or self._run}"[:100], "createdAt": info.start_time or 0}
+        value = mlflow_state.encode_view(self._run, charts, self._limit, envelope if named else None)
+        try:
+            self._destination.client.set_experiment_tag(info.experiment_id, _TAG + view, value)
+        except mlflow.MlflowException as error:
+            if len(value) <= _OLD_TAG_LIMIT or not re.search("length|too long", str(error), re.IGNORECASE):
+                raise
+            self._limit = _OLD_TAG_LIMIT
+            self._save(info, view, charts)
+
+    def _prune(self, experiment: str, own: str) -> None:
+        client = self._destination.client
+        tags = client.get_experiment(experiment).tags
+        others = [
+            (int(ours[1]), tag) for tag in tags if (ours := _OURS.fullmatch(tag)) and tags[tag] and tag != own
+        ]
+        for _, tag in sorted(others, reverse=True)[KEPT_VIEWS - 1 :]:
+            try:
+                client.delete_experiment_tag(experiment, tag)
+            except Exception:
+                # Older clients and servers cannot delete a tag. Another job may also have got there first.
+                if tag in client.get_experiment(experiment).tags:
+                    client.set_experiment_tag(experiment, tag, "")
+
+    def _link(self, path: str) -> Link:
+        scheme = urlsplit(self._uri).scheme
+        if scheme in ("http", "https"):
+            return Link(f"{redact(self._uri).rstrip('/')}/{path}")
+        if self._uri.startswith("databricks") or scheme in ("arn", "azureml"):
+            return Link(f"{path} in your MLflow UI")
+        store = self._uri if scheme in ("", "file", "sqlite") else redact(self._uri)
+        allow = "MLFLOW_ALLOW_FILE_STORE=true " if scheme in ("", "file") else ""
+        return Link(f"{_LOCAL_UI}/{path}", f"{allow}mlflow ui --backend-store-uri {shlex.quote(store)}")

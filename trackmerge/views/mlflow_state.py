@@ -1,0 +1,113 @@
+"""The text that MLflow's UI reads: a saved view, and links in Markdown.
+
+The view's format is undocumented. A browser test fails when it changes.
+"""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+import zlib
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from trackmerge.views.base import printable
+from trackmerge.views.inventory import SECTIONS, Chart, most_telling
+
+_BEGIN, _END = "<!-- trackmerge -->", "<!-- /trackmerge -->"
+_BLOCK = re.compile(f"{_BEGIN}.*?{_END}\n{{0,2}}", re.DOTALL)
+_DESCRIPTION_LIMITS = (5_000, 8_000)  # Of older servers, and of newer ones.
+
+
+def view_path(experiment: str, view: str) -> str:
+    return f"#/experiments/{experiment}/runs?viewStateShareKey={view}&compareRunsMode=CHART"
+
+
+def encode_view(run: str, charts: list[Chart], limit: int, envelope: dict[str, Any] | None) -> str:
+    """The value of the tag, with as many of the charts as fit in `limit` characters."""
+
+    def encoded(count: int) -> str:
+        state = _state(run, most_telling(charts, count), len(charts) - count)
+        packed = zlib.compress(json.dumps(state, separators=(",", ":")).encode(), 9)
+        text = "deflate;" + base64.b64encode(packed).decode()
+        return json.dumps({**envelope, "state": text}) if envelope else text
+
+    count = min(len(charts), limit // 10)
+    while len(text := encoded(count)) > limit and count:
+        count = min(count * limit // len(text), count - 1)
+    return text
+
+
+def _state(run: str, charts: list[Chart], left_out: int) -> dict[str, Any]:
+    note = f" ({left_out:,} more charts are in the report)" if left_out else ""
+    used = [section for section in SECTIONS if any(chart.section == section for chart in charts)]
+    sections = [
+        # A section that is named like a key's prefix gets that prefix's single charts too. No key has a comma.
+        {"uuid": f"s-{name}", "name": f"{name}, all ranks{note if name == used[0] else ''}"}
+        | {"display": True, "isReordered": True, "columns": 2, "cardHeight": 400}
+        for name in used
+    ]
+    return {
+        "searchFilter": f"attributes.run_id = '{run}'",
+        "runListHidden": True,
+        "isAccordionReordered": True,
+        "compareRunSections": sections,
+        "compareRunCharts": [_card(number, chart) for number, chart in enumerate(charts)],
+    }
+
+
+def _card(number: int, chart: Chart) -> dict[str, Any]:
+    return {
+        "uuid": f"c-{number}",
+        "type": "LINE",
+        "metricSectionId": f"s-{chart.section}",
+        "isGenerated": False,
+        "deleted": False,
+        "displayName": chart.title,
+        # Without this the card ignores its name, and lists every key instead.
+        "nodeLevelSystemMetricConfiguration": {"metric": chart.title, "type": "node"},
+        "metricKey": chart.series[0],
+        "selectedMetricKeys": chart.series,
+        "xAxisKey": "time-relative" if chart.sampled else "step",
+        "yAxisKey": "metric",
+        "scaleType": "linear",
+        "lineSmoothness": 0,
+        "runsCountToCompare": 10,
+    }
+
+
+def describe(description: str, experiment: str, run: str, view: str, charts: list[Chart]) -> str:
+    """The run's description with our links on top. The user's text is never cut to make room."""
+    theirs = _BLOCK.sub("", description)
+    head = (
+        f"{_BEGIN}\n\n**[Charts of all ranks]({view_path(experiment, view)})** · "
+        f"[Report](#/experiments/{experiment}/runs/{run}/artifacts/trackmerge/report.html)\n\n"
+    )
+    tail = f"{_END}\n\n{theirs}" if theirs else _END
+    limit = _DESCRIPTION_LIMITS[len(theirs) > _DESCRIPTION_LIMITS[0]]
+    for count in range(min(len(charts), 24), -1, -1):
+        links = " · ".join(_metric_link(experiment, run, chart) for chart in most_telling(charts, count))
+        if len(text := head + (f"{links}\n\n" if links else "") + tail) <= limit:
+            return text
+    return theirs
+
+
+def _metric_link(experiment: str, run: str, chart: Chart) -> str:
+    """The metric page needs no stored state, so these links outlive the view."""
+    given = {
+        "runs": [run],
+        "metric": chart.series[0],
+        "experiments": [experiment],
+        "plot_metric_keys": chart.series,
+    }
+    query = {name: json.dumps(value, separators=(",", ":")) for name, value in given.items()}
+    query["x_axis"] = "relative" if chart.sampled else "step"
+    return f"[{_markdown(chart.title)}](#/metric?{urlencode(query, quote_via=quote, safe='/,')})"
+
+
+def _markdown(text: str) -> str:
+    """Entities are text in every dialect, where backslash escapes differ."""
+    return re.sub(
+        r"[^\w /,]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", printable(text[:80])
+    )
