@@ -1,0 +1,58 @@
+"""`trackmerge export`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import click
+
+from trackmerge.cli._journal import journal_argument, open_journal
+from trackmerge.cli._progress import tracked
+from trackmerge.views.table import Export
+
+
+@click.command()
+@journal_argument
+@click.option("-o", "--output", type=Path, metavar="FILE", help="Default: standard output.")
+@click.option("-k", "--key", "globs", multiple=True, metavar="GLOB", help="Only these keys. Can be repeated.")
+@click.option("-r", "--rank", "ranks", multiple=True, type=int, help="Only these ranks. Can be repeated.")
+def export(folder: Path | None, output: Path | None, globs: tuple[str, ...], ranks: tuple[int, ...]) -> None:
+    """Write every rank's values as CSV, at full resolution.
+
+    DIR is a run's journal, or a folder of them. The default is the newest run.
+    """
+    attempts = open_journal(folder)
+    table = Export(attempts, lambda name: _matches(name, globs), frozenset(ranks))
+    size = sum(attempt.size() for attempt in attempts)
+    to_file = output is not None and str(output) != "-"
+    try:
+        with contextlib.ExitStack() as stack:
+            file = (
+                stack.enter_context(open(str(output), "w", encoding="utf-8", newline=""))
+                if to_file
+                else sys.stdout
+            )
+            for _ in tracked("Reading the journal", table.survey(), size):
+                pass
+            # A bar would be mixed in with the lines.
+            for _ in table.write(file) if file.isatty() else tracked("Writing", table.write(file), size):
+                pass
+    except BrokenPipeError:
+        raise  # As with `| head`. click ends quietly.
+    except OSError as error:
+        raise click.ClickException(f"{error.filename or output or 'The output'}: {error.strerror}.") from None
+    if table.missing:
+        click.echo(
+            f"{table.missing:,} values are absent, because the journal was near its size limit.", err=True
+        )
+    if not table.written and (globs or ranks):
+        raise click.ClickException("No value matches --key and --rank.")
+    if to_file:
+        click.echo(f"{table.written:,} values are in {output}")
+
+
+def _matches(name: str, globs: tuple[str, ...]) -> bool:
+    return not globs or any(name == glob or fnmatchcase(name, glob) for glob in globs)
