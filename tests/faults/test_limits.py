@@ -110,7 +110,6 @@ def test_the_hub_refuses_bad_frames_and_lives_on(tmp_path, capfd):
             os.urandom(100),
             b"\x91" * 100_000,
             frame(4, finished=b"short"),
-            frame(5, keys=[]),
             frame(6, keys=[Key("k" * 2_000)]),
             frame(7, keys=[Key(str(index)) for index in range(MAX_KEYS_PER_RANK + 1)]),
             frame(8, rank=1),

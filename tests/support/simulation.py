@@ -56,6 +56,7 @@ class Simulation:
 
     def receive(self, data):
         self.pipeline.accept(messages.decode(data), data, self.now)
+        self.pipeline.commit()
 
     def advance(self, seconds=0.5, ranks=None, interval=0.5):
         """Time passes, and these ranks send their frames."""

@@ -69,9 +69,12 @@ class Pipeline:
         self._rotate(now)
 
     def accept(self, frame: Frame, data: bytes, now: float) -> None:
-        """Once this returns, the frame may be acknowledged."""
         if self._take(frame, now):
             self._frames.append(data)
+
+    def commit(self) -> None:
+        """Once this returns, the frames that were accepted may be acknowledged."""
+        self._frames.commit()
 
     def lose(self, rank: int) -> None:
         self._diagnosis.note(self.roster.lose(rank, time.time()))
@@ -106,7 +109,6 @@ class Pipeline:
         numbers = self._numbers.get(frame.keys)
         if numbers is None:
             numbers = self._learn(frame.keys)
-        messages.check_cells(frame, len(numbers))
         if new := self.roster.hear(frame, now, time.time()):
             self.merger.add(frame.origin.rank, numbers, frame.finished, frame.open)
         return new

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import msgspec
-import zmq
 
 from trackmerge.hub.outlets import Outlet
 from trackmerge.hub.pipeline import Pipeline
@@ -24,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _TICK = 0.25
 _HURRIED_TICK = 0.02
+_BATCH = 512
 _STATUS_INTERVAL = 2.0
 _RECONNECT_GRACE = 10.0  # How long a rank has to find a restarted hub.
 _FIRST_FRAMES = 1.5  # Frames that were queued while the hub loaded arrive within this time.
@@ -34,7 +34,7 @@ _MAX_REFUSALS_SAID = 5
 
 class Hub:
     def __init__(self, launch: Launch) -> None:
-        self._socket = sockets.serve(launch.endpoint, launch.descriptor, launch.secret)
+        self._router = sockets.Router(launch.endpoint, launch.descriptor, launch.secret)
         self._parent, self._manifest = launch.parent, launch.manifest
         attempt = Attempt(Path(launch.folder))
         _introduce(attempt, launch)
@@ -46,6 +46,8 @@ class Hub:
         self._outlets = [Outlet(number, attempt, self._manifest, self._pipeline.rows) for number in sinks]
         destinations = [outlet.destination for outlet in self._outlets if outlet.destination]
         self._presenter = Presenter(attempt, self._manifest, destinations)
+        # In a large job, waking for each frame would cost more than the frame does.
+        self._gathering = min(self._manifest.world_size / 10_000, 0.08)
         self._routes: dict[int, bytes] = {}
         self._refusals: set[str] = set()
         self._drain: Drain | None = None
@@ -69,17 +71,19 @@ class Hub:
         self._now, self._clock_read = self._now + min(read - self._clock_read, 1.0), read
 
     def _receive(self, until: float) -> None:
-        while (left := until - time.monotonic()) > 0 and self._socket.poll(max(round(left * 1000), 1)):
+        while (left := until - time.monotonic()) > 0 and self._router.wait(left):
             self._read_clock()
-            for _ in range(256):
+            replies = []
+            for envelope, data in self._router.receive(_BATCH):
                 try:
-                    route, *parts = self._socket.recv_multipart(zmq.NOBLOCK)
-                except zmq.Again:
-                    break
-                try:
-                    self._reply([route, *parts[:-1]], self._answer(route, parts[-1]))
+                    replies.append((envelope, self._answer(envelope[0], data)))
                 except Refused as reason:
                     self._refuse(str(reason))
+            self._pipeline.commit()
+            for envelope, reply in replies:
+                self._router.send(envelope, reply)
+            if len(replies) < _BATCH:
+                time.sleep(self._gathering)
 
     def _answer(self, route: bytes, data: bytes) -> Reply:
         message = messages.decode(data)
@@ -104,14 +108,6 @@ class Hub:
             self._begin(message)
         self._told_done = self._done
         return Progress(self._done, [number for number, outlet in enumerate(self._outlets) if outlet.ended])
-
-    def _reply(self, envelope: list[bytes], reply: Reply) -> bool:
-        """Says whether the peer is still connected."""
-        try:
-            self._socket.send_multipart([*envelope, messages.encode(reply)], zmq.NOBLOCK)
-        except zmq.ZMQError as error:
-            return error.errno != zmq.EHOSTUNREACH
-        return True
 
     def _refuse(self, reason: str) -> None:
         if reason not in self._refusals and len(self._refusals) < _MAX_REFUSALS_SAID:
@@ -138,7 +134,7 @@ class Hub:
     def _find_lost(self) -> None:
         for rank in self._pipeline.roster.quiet(self._now):
             route = self._routes.get(rank)
-            if not self._reply([route], Ack()) if route else self._now > _RECONNECT_GRACE:
+            if not self._router.send([route], Ack()) if route else self._now > _RECONNECT_GRACE:
                 self._pipeline.lose(rank)
 
     def _watch_parent(self) -> None:
@@ -200,9 +196,9 @@ class Hub:
         if not self._ended:
             return
         for route in self._routes.values():
-            self._reply([route], Ack(ended=True))
+            self._router.send([route], Ack(ended=True))
         missing = [rank.status.rank for rank in self._pipeline.roster.ranks if not rank.status.host]
-        if missing and drain.outcome == "finished":
+        if missing and drain.all_expected and drain.outcome == "finished":
             logger.warning(
                 "trackmerge: %d of %d ranks never connected (%s), so merged values leave them out. "
                 "Check that every rank calls wrap; `trackmerge doctor` tests the connection.",

@@ -36,9 +36,10 @@ class Block(NamedTuple):
     tail: bytes
 
 
-def pack(head: bytes, tail: bytes = b"") -> bytes:
+def parts(head: bytes, tail: bytes = b"") -> tuple[bytes, ...]:
+    """Joined, they make a block."""
     fields = _FIELDS.pack(len(head), len(tail), zlib.crc32(head), zlib.crc32(tail))
-    return b"".join((fields, zlib.crc32(fields).to_bytes(4, "little"), head, tail))
+    return fields, zlib.crc32(fields).to_bytes(4, "little"), head, tail
 
 
 def scan(path: Path, start: int = 0, stop: int | None = None, *, tails: bool = True) -> Iterator[Block]:

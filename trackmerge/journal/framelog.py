@@ -56,6 +56,7 @@ class FrameLog:
         self._closed = deque((path, now) for path in segments(folder))
         self._number = int(self._closed[-1][0].name.partition("-")[2]) if self._closed else 0
         self._file: Appender | None = None
+        self._queued: list[bytes] = []
         self._failed = False
 
     @property
@@ -63,9 +64,14 @@ class FrameLog:
         return self._file.size if self._file else 0
 
     def append(self, frame: bytes) -> None:
-        if self._file:
+        self._queued += blocks.parts(frame)
+
+    def commit(self) -> None:
+        """Writes what was appended, in one call."""
+        queued, self._queued = self._queued, []
+        if self._file and queued:
             try:
-                self._file.append(blocks.pack(frame))
+                self._file.append(b"".join(queued))
             except OSError:
                 self.discard()
 
@@ -79,6 +85,7 @@ class FrameLog:
         except OSError:
             self.discard()
         self.append(msgspec.msgpack.encode(checkpoint))
+        self.commit()
 
     def trim(self, settled: float) -> None:
         """Removes the segments that ended before `settled`."""

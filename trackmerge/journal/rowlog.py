@@ -74,7 +74,7 @@ class RowLog:
     def _write(self, head: bytes, points: Points) -> bool:
         if not self._file or not self.on_disk:
             return False
-        block = blocks.pack(head, entries.encode_points(points, detail=self._detail))
+        block = b"".join(blocks.parts(head, entries.encode_points(points, detail=self._detail)))
         if self._detail and self.end + len(block) > self._limit * _DETAIL_SHARE:
             self._leave_detail("is near TRACKMERGE_MAX_JOURNAL_SIZE")
             return self._write(head, points)

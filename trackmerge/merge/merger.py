@@ -13,6 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from trackmerge.merge.grouping import Cells, Place, group
 from trackmerge.merge.reduce import latest_shares, summarise
 from trackmerge.merge.roster import Roster
 from trackmerge.records import CELL, PART_SHIFT, POINT, SHARE, UNLABELLED, Key, Points, Scope, Table, Visits
@@ -24,8 +25,6 @@ _POINT_OVERHEAD = 450  # Bytes of Python objects around one point's shares.
 _POINTS_PER_BATCH = 2_000
 _SHARES_PER_BATCH = 200_000
 
-_Place = tuple[int, int, int]  # key, visit, slot
-_Cells = tuple[int, Table, bytes]  # rank, the job's number for each of the frame's keys, CELL records
 Previous = dict[int, Table]  # For each corrected point of a batch, the shares that were published before.
 
 
@@ -45,10 +44,10 @@ class Merger:
         self._roster = roster
         self._numbers: dict[Key, int] = {}
         self._visits: list[Visits] = []
-        self._inbox: list[_Cells] = []
-        self._open: dict[int, _Cells] = {}
-        self._pending: dict[_Place, _Point] = {}
-        self._history: OrderedDict[_Place, _Point] = OrderedDict()
+        self._inbox: list[Cells] = []
+        self._open: dict[int, Cells] = {}
+        self._pending: dict[Place, _Point] = {}
+        self._history: OrderedDict[Place, _Point] = OrderedDict()
         self._pending_bytes = self._history_bytes = 0
         self._horizon = 32 * 2**20 + 2**16 * len(roster.ranks)
 
@@ -76,7 +75,7 @@ class Merger:
         for rank in [rank for rank in self._open if everything or not self._roster.ranks[rank].expected]:
             self._inbox.append(self._open.pop(rank))
         self._collect(now)
-        batch: list[_Place] = []
+        batch: list[Place] = []
         size = 0
         for place in list(self._pending) if everything else self._ready():
             batch.append(place)
@@ -114,32 +113,19 @@ class Merger:
                 self._recall((numbers[key], visit, slot))
                 self._remember((numbers[key], visit, slot), point)
 
-    def _flatten(self, frames: list[_Cells]) -> tuple[Table, Table, Table]:
-        """The cells of many frames as one table, with each cell's key number and rank."""
-        cells = np.frombuffer(b"".join([data for _, _, data in frames]), CELL)
-        sizes = [len(data) // CELL.itemsize for _, _, data in frames]
-        tables = [numbers for _, numbers, _ in frames]
-        offsets = np.repeat(np.cumsum([0, *map(len, tables[:-1])]), sizes)
-        ranks = np.repeat([rank for rank, _, _ in frames], sizes)
-        keys = np.concatenate(tables)[offsets + cells["key"]]
-        return (
-            (cells, keys, ranks) if keys.min() >= 0 else (cells[keys >= 0], keys[keys >= 0], ranks[keys >= 0])
-        )
-
     def _collect(self, now: float) -> None:
         if not self._inbox:
             return
-        cells, keys, ranks = self._flatten(self._inbox)
-        self.dropped += sum(len(data) for _, _, data in self._inbox) // CELL.itemsize - len(cells)
+        offered = sum(len(data) for _, _, data in self._inbox) // CELL.itemsize
+        cells, keys, ranks, starts, places = group(self._inbox)
         self._inbox = []
+        self.dropped += offered - len(cells)
         if not len(cells):
             return
-        order, starts, places = _group(keys, cells)
         shares = np.empty(len(cells), SHARE)
-        shares["member"] = self._members(keys, ranks, cells["part"])[order]
-        shares["value"], shares["weight"] = cells["value"][order], cells["weight"][order]
-        steps = np.maximum.reduceat(cells["step"][order], starts)
-        times = np.minimum.reduceat(cells["time"][order], starts)
+        shares["member"] = self._members(keys, ranks, cells["part"])
+        shares["value"], shares["weight"] = cells["value"], cells["weight"]
+        steps, times = np.maximum.reduceat(cells["step"], starts), np.minimum.reduceat(cells["time"], starts)
         data, bounds = shares.tobytes(), (np.append(starts, len(cells)) * SHARE.itemsize).tolist()
         for index in np.argsort(times, kind="stable").tolist():
             chunk = data[bounds[index] : bounds[index + 1]]
@@ -154,7 +140,7 @@ class Merger:
             members[index] = self._roster.ranks[ranks[index]].status.node
         return members
 
-    def _extend(self, place: _Place, chunk: bytes, step: int, time: float, now: float) -> None:
+    def _extend(self, place: Place, chunk: bytes, step: int, time: float, now: float) -> None:
         point = self._pending.get(place)
         if point is None:
             point = self._recall(place)
@@ -170,7 +156,7 @@ class Merger:
             point.time = min(point.time, time)
         self._pending_bytes += len(chunk)
 
-    def _ready(self) -> list[_Place]:
+    def _ready(self) -> list[Place]:
         expected, caught_up = self._roster.expected(), self._roster.caught_up()
         still_open, passed = self._survey_open(len(expected))
         needed = len(expected) * SHARE.itemsize
@@ -193,16 +179,15 @@ class Merger:
             ready.append(place)
         return ready
 
-    def _survey_open(self, expected: int) -> tuple[set[_Place], dict[int, _Place]]:
+    def _survey_open(self, expected: int) -> tuple[set[Place], dict[int, Place]]:
         """The points that are open on some rank, and for each key that is open on all, the rearmost one."""
         if not self._open or not self._pending:
             return set(), {}
-        cells, keys, _ = self._flatten(list(self._open.values()))
-        places = _group(keys, cells)[2]
-        holders = np.bincount(keys).tolist()
+        grouped = group(list(self._open.values()))
+        places, holders = sorted(grouped.places), np.bincount(grouped.keys).tolist()
         return set(places), {place[0]: place for place in reversed(places) if holders[place[0]] >= expected}
 
-    def _merge(self, places: list[_Place]) -> tuple[Points, Previous]:
+    def _merge(self, places: list[Place]) -> tuple[Points, Previous]:
         points = [self._pending.pop(place) for place in places]
         shares, counts = latest_shares([point.published + point.fresh for point in points])
         data, ends = shares.tobytes(), (np.cumsum(counts) * SHARE.itemsize).tolist()
@@ -234,28 +219,17 @@ class Merger:
         summarise(table, shares, np.array([key.op for key in keys])[table["key"]])
         return Points(keys, table, shares), previous
 
-    def _remember(self, place: _Place, point: _Point) -> None:
+    def _remember(self, place: Place, point: _Point) -> None:
         self._history[place] = point
         self._history_bytes += len(point.published) + _POINT_OVERHEAD
         while self._history_bytes > self._horizon:
             self._history_bytes -= len(self._history.popitem(last=False)[1].published) + _POINT_OVERHEAD
 
-    def _recall(self, place: _Place) -> _Point | None:
+    def _recall(self, place: Place) -> _Point | None:
         point = self._history.pop(place, None)
         if point:
             self._history_bytes -= len(point.published) + _POINT_OVERHEAD
         return point
-
-
-def _group(keys: Table, cells: Table) -> tuple[Table, Table, list[_Place]]:
-    """Sorts cells by place, keeping their order within one. Returns the order, the starts and the places."""
-    lane, slot = keys << 32 | cells["visit"], np.ascontiguousarray(cells["slot"])
-    order = np.lexsort((slot, lane))
-    lane, slot = lane[order], slot[order]
-    starts = np.flatnonzero(np.append(len(lane) > 0, (lane[1:] != lane[:-1]) | (slot[1:] != slot[:-1])))
-    lane, slot = lane[starts], slot[starts]
-    places = zip((lane >> 32).tolist(), (lane & 0xFFFFFFFF).tolist(), slot.tolist(), strict=True)
-    return order, starts, list(places)
 
 
 def _has(point: _Point, ranks: list[int]) -> bool:

@@ -76,12 +76,12 @@ class RowMaker:
         pieces = self._curves + self.budget.take(now, closing=closing)
         self._curves = []
         rows: list[Row] = []
-        current: dict[tuple[int | None, tuple[int, int]], Row] = {}
+        current: dict[tuple[int | None, int], Row] = {}
         for step, time, turn, values in sorted(pieces, key=lambda piece: (piece.time, piece.turn)):
-            row = current.get((step, turn))
+            row = current.get((step, turn[1]))
             span = 0.0 if step is None else _ROW_SPAN
             if row is None or time - row.time > span or not row.values.keys().isdisjoint(values):
-                row = current[step, turn] = Row(step, time, {})
+                row = current[step, turn[1]] = Row(step, time, {})
                 rows.append(row)
             row.values.update(values)
         self._separate(rows)

@@ -114,7 +114,7 @@ class Folder:
                 if type(value) is Observed:
                     weight, value = scale * float(value.weight), value.value
                 value = float(value)
-            except OverflowError:
+            except (OverflowError, TypeError):
                 self._recorder.skip(series.key.name, "a number that no float can hold")
                 continue
             if not 0 <= weight < math.inf:

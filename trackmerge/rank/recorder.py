@@ -8,7 +8,10 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from trackmerge.probes.cuda import Devices
 from trackmerge.rank.staging import STAGING, Copy
@@ -19,6 +22,9 @@ logger = logging.getLogger(__name__)
 
 OPS = {"mean": Op.MEAN, "sum": Op.SUM, "min": Op.MIN, "max": Op.MAX}
 _PLAIN = frozenset((float, int, bool))
+_NUMBERS = _PLAIN | {np.float64, np.float32, np.int64, np.int32}
+_INFINITY = math.inf
+_is_cpu = attrgetter("is_cpu")
 _MAX_LAYOUTS = 1_000
 _MAX_WARNINGS = 100
 
@@ -68,11 +74,12 @@ class Recorder:
             values = tuple(metrics.values())
         except (KeyError, TypeError, AttributeError):
             return self.record_any(metrics, step, weight, op_named(reduce), remember_as=reduce)
+        kinds = set(map(type, values))
         if not (
-            (step is None or (type(step) is int and 0 <= step < 2**62))
+            (step is None or (type(step) is int and 0 <= step < 0x4000_0000_0000_0000))
             and type(weight) in _PLAIN
-            and 0 <= weight < math.inf
-            and (_PLAIN.issuperset(map(type, values)) or (values := _scalars(values)))
+            and 0 <= weight < _INFINITY
+            and (kinds <= _PLAIN or (values := _scalars(values, kinds)))
         ):
             return self.record_any(metrics, step, weight, OPS[reduce])
         return self._append(step, layout, values, weight if reduce == "mean" else 1.0, False, None)
@@ -139,7 +146,7 @@ class Recorder:
         by_user: bool = True,
     ) -> None:
         now = self.progressed = time.time()
-        if copies or len(self.calls) * (len(values) + 4) < self._limit:
+        if copies or len(self.calls) * (len(values) + 4) < self._limit:  # _has_room, without the call.
             self.calls.append((now, step, layout, values, weight, whole, copies))
         else:
             self._overflow(len(values))
@@ -167,8 +174,14 @@ def op_named(reduce: object) -> Op:
     return OPS[reduce]
 
 
-def _scalars(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The values as Python numbers if all are plain or CPU scalars, else nothing."""
+def _scalars(values: tuple[Any, ...], kinds: set[type]) -> tuple[Any, ...]:
+    """The values as numbers if each is one, or is a CPU tensor that holds one. Otherwise nothing."""
     tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
-    numbers = [v.item() if type(v) is tensor and v.is_cpu and not v.ndim else v for v in values]
-    return tuple(numbers) if _PLAIN.issuperset(map(type, numbers)) else ()
+    try:
+        if kinds == {tensor}:
+            return tuple(map(tensor.item, values)) if all(map(_is_cpu, values)) else ()
+        if kinds - {tensor} <= _NUMBERS and all(v.is_cpu for v in values if type(v) is tensor):
+            return tuple([v.item() if type(v) is tensor else v for v in values])
+    except RuntimeError:  # It holds several.
+        pass
+    return ()

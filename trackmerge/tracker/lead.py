@@ -81,7 +81,8 @@ class Lead:
     def close(self, outcome: Outcome, deadline: float, longest_wait: float | None) -> Progress:
         began = deadline - self._config.close_timeout
         wait = min(self.wait_for_ranks(outcome), math.inf if longest_wait is None else longest_wait)
-        progress = self._await(Drain(began + wait, deadline - _MARGIN, outcome), deadline)
+        drain = Drain(began + wait, deadline - _MARGIN, outcome, all_expected=longest_wait is None)
+        progress = self._await(drain, deadline)
         self.media.close(max(deadline - time.monotonic(), 0))
         self._stop.set()
         self._supervisor.join(_EXIT_GRACE)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import msgspec
-import numpy as np
 
 from trackmerge.records import (
     CELL,
@@ -46,6 +45,7 @@ class Drain(msgspec.Struct, tag=True):
     deadline: float
     outcome: Outcome | None = None
     release: int | None = None
+    all_expected: bool = True  # Otherwise it is no surprise if some ranks never connected.
 
 
 class Progress(msgspec.Struct, tag=True):
@@ -88,6 +88,8 @@ def decode(data: bytes) -> Frame | Request:
         origin, pulse = message.origin, message.pulse
         if len(origin.host) + len(origin.gpu) + len(pulse.phase) + len(pulse.stack) > _MAX_TEXT:
             raise Refused("its text is too long")
+        if len(message.finished) % CELL.itemsize or len(message.open) % CELL.itemsize:
+            raise Refused("a cell is cut short")
         if not (0 <= message.dropped < 2**48 and 0 <= (origin.node or 0) < 2**20):
             raise Refused("a number in it is out of range")
     return message
@@ -104,10 +106,3 @@ def decode_keys(data: bytes) -> list[Key]:
     if any(len(key.name) > MAX_KEY_LENGTH + _ROOM_FOR_AFFIXES for key in keys):
         raise Refused(f"a key has more than {MAX_KEY_LENGTH:,} characters")
     return keys
-
-
-def check_cells(frame: Frame, key_count: int) -> None:
-    if len(frame.finished) % CELL.itemsize or len(frame.open) % CELL.itemsize:
-        raise Refused("a cell is cut short")
-    if (data := frame.finished + frame.open) and np.frombuffer(data, CELL)["key"].max() >= key_count:
-        raise Refused("a cell has no key")

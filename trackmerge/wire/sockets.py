@@ -7,6 +7,7 @@ serves as the job's key: a peer without it never gets a frame through.
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 import msgspec
 import zmq
@@ -15,6 +16,7 @@ from trackmerge.wire import messages
 from trackmerge.wire.messages import Reply, Request
 
 Socket = zmq.Socket[bytes]
+_NOBLOCK, _SNDMORE, _RCVMORE = int(zmq.NOBLOCK), int(zmq.SNDMORE), zmq.RCVMORE
 _contexts: dict[int, zmq.Context[Socket]] = {}
 
 
@@ -48,19 +50,6 @@ def connect(endpoint: Endpoint, kind: int = zmq.DEALER) -> Socket:
     return socket
 
 
-def serve(endpoint: Endpoint, descriptor: int, secret: bytes) -> Socket:
-    """Serves on a socket that rank 0 has bound, so that a restarted hub keeps the address."""
-    socket = _socket(zmq.ROUTER)
-    socket.curve_secretkey, socket.curve_server = secret, True
-    socket.maxmsgsize = messages.MAX_MESSAGE_BYTES
-    socket.rcvhwm = socket.sndhwm = 16
-    socket.router_mandatory = True  # Sending to a peer that is gone then fails, which reveals a lost rank.
-    socket.linger = 200
-    socket.use_fd = descriptor
-    socket.bind(f"tcp://127.0.0.1:{endpoint.port}")  # With use_fd the address is a mere label.
-    return socket
-
-
 def send(socket: Socket, data: bytes) -> None:
     """Never waits. A message that finds the queue full is left to the caller's retry."""
     if socket.poll(0, zmq.POLLOUT):
@@ -85,3 +74,44 @@ class Line:
 
     def close(self) -> None:
         self._socket.close()
+
+
+class Router:
+    """The hub's end. It serves on a socket that rank 0 has bound, so that a restarted hub keeps the address."""
+
+    def __init__(self, endpoint: Endpoint, descriptor: int, secret: bytes) -> None:
+        socket = self._socket = _socket(zmq.ROUTER)
+        socket.curve_secretkey, socket.curve_server = secret, True
+        socket.maxmsgsize = messages.MAX_MESSAGE_BYTES
+        socket.rcvhwm = socket.sndhwm = 16
+        socket.router_mandatory = (
+            True  # Sending to a peer that is gone then fails, which reveals a lost rank.
+        )
+        socket.use_fd = descriptor
+        socket.bind(f"tcp://127.0.0.1:{endpoint.port}")  # With use_fd the address is a mere label.
+
+    def wait(self, seconds: float) -> bool:
+        return bool(self._socket.poll(max(round(seconds * 1000), 1)))
+
+    def receive(self, most: int) -> Iterator[tuple[list[bytes], bytes]]:
+        """The envelope and body of each message that is there. An envelope begins with its peer's route."""
+        # pyzmq's multipart calls cost several times as much, mostly in arithmetic on enums.
+        receive, get = self._socket.recv, self._socket.get
+        for _ in range(most):
+            try:
+                parts = [receive(_NOBLOCK), receive()]
+            except zmq.Again:
+                return
+            while get(_RCVMORE):
+                parts.append(receive())
+            yield parts[:-1], parts[-1]
+
+    def send(self, envelope: list[bytes], reply: Reply) -> bool:
+        """Says whether the peer is still connected."""
+        try:
+            for part in envelope:
+                self._socket.send(part, _NOBLOCK | _SNDMORE)
+            self._socket.send(messages.encode(reply), _NOBLOCK)
+        except zmq.ZMQError as error:
+            return error.errno != zmq.EHOSTUNREACH
+        return True
