@@ -22,7 +22,7 @@ def interleaved(rank):
     tracker = trackmerge.wrap(None)
     floats = {f"train/k{index}": index / 7 for index in range(20)}
     tensors = {key + "t": torch.tensor(value) for key, value in floats.items()}
-    floor = collections.deque(maxlen=1_000)
+    floor = collections.deque()
     calls = {
         "floor": lambda step: floor.append(dict(floats)),
         "log_floats": lambda step: tracker.log(floats, step=step),
@@ -40,6 +40,7 @@ def interleaved(rank):
                 call(step)
             micros[name].append((time.perf_counter() - began) / 50 * 1e6)
         time.sleep(0.1)
+        floor.clear()
     inside.tell(f"result-{rank}", {name: statistics.median(times) for name, times in micros.items()})
     tracker.close()
     run.finish()

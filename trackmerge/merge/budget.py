@@ -114,19 +114,22 @@ def thin(pieces: list[Piece]) -> list[Piece]:
         return pieces
     lows: dict[str, tuple[float, int]] = {}
     highs: dict[str, tuple[float, int]] = {}
+    odd: dict[str, tuple[float, int]] = {}  # Kept apart, so that a NaN does not displace the spike before it.
     for index, piece in enumerate(pieces):
         for name, value in piece.values.items():
-            if name not in lows:
+            if not math.isfinite(value):
+                odd.setdefault(name, (value, index))
+            elif name not in lows:
                 lows[name] = highs[name] = (value, index)
-            elif value >= highs[name][0] or value != value:
+            elif value >= highs[name][0]:
                 highs[name] = (value, index)
             elif value < lows[name][0]:
                 lows[name] = (value, index)
     kept: dict[int, dict[str, float]] = {}
-    for extremes, useless in ((lows, "/max"), (highs, "/min")):
+    for extremes, useless in ((lows, ("/max",)), (highs, ("/min",)), (odd, ())):
         for name, (value, index) in extremes.items():
             flat = extremes is lows and value == highs[name][0] and not name.endswith("/min")
-            if flat or name.endswith((useless, "_rank")):
+            if flat or name.endswith((*useless, "_rank")):
                 continue
             values = kept.setdefault(index, {})
             values[name] = value

@@ -43,10 +43,11 @@ class Counted(NamedTuple):
 class Layout:
     """The keys of a call, checked once. `series` is the folder's own cache."""
 
-    __slots__ = ("folder", "keys", "series")
+    __slots__ = ("folder", "keys", "plain", "series")
 
     def __init__(self, names: tuple[str, ...], scope: Scope, op: Op) -> None:
         self.keys = [Key(name, scope, op) for name in names]
+        self.plain = True  # The last call had only Python numbers.
         self.folder: object = None
         self.series: list[Any] = []
 
@@ -74,12 +75,14 @@ class Recorder:
             values = tuple(metrics.values())
         except (KeyError, TypeError, AttributeError):
             return self.record_any(metrics, step, weight, op_named(reduce), remember_as=reduce)
-        kinds = set(map(type, values))
         if not (
             (step is None or (type(step) is int and 0 <= step < 0x4000_0000_0000_0000))
             and type(weight) in _PLAIN
             and 0 <= weight < _INFINITY
-            and (kinds <= _PLAIN or (values := _scalars(values, kinds)))
+            and (
+                (layout.plain and _PLAIN.issuperset(map(type, values)))
+                or (values := _scalars(values, layout))
+            )
         ):
             return self.record_any(metrics, step, weight, OPS[reduce])
         return self._append(step, layout, values, weight if reduce == "mean" else 1.0, False, None)
@@ -174,9 +177,11 @@ def op_named(reduce: object) -> Op:
     return OPS[reduce]
 
 
-def _scalars(values: tuple[Any, ...], kinds: set[type]) -> tuple[Any, ...]:
+def _scalars(values: tuple[Any, ...], layout: Layout) -> tuple[Any, ...]:
     """The values as numbers if each is one, or is a CPU tensor that holds one. Otherwise nothing."""
     tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
+    kinds = set(map(type, values))
+    layout.plain = kinds <= _PLAIN
     try:
         if kinds == {tensor}:
             return tuple(map(tensor.item, values)) if all(map(_is_cpu, values)) else ()
