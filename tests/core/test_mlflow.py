@@ -74,7 +74,7 @@ def test_end_run_before_close_loses_nothing_and_its_status_stands(job):
 
 @seed(2026)
 @settings(deadline=None, database=None)
-@given(st.sets(st.text("a/.@_ é\n", max_size=6) | st.text("ab/@", min_size=240, max_size=300), max_size=12))
+@given(st.sets(st.text("a/.@_: é\n", max_size=6) | st.text("ab/@", min_size=240, max_size=300), max_size=12))
 def test_every_key_gets_a_legal_name_of_its_own(keys):
     from mlflow.utils.validation import _validate_metric
 

@@ -36,7 +36,7 @@ class Rank:
         self.folder.seal() if closed else self.folder.expire(EPOCH + self._clock())
         self._sequence += 1
         cells = self.outbox.take(self.folder.open_cells(), 0.0)
-        origin, backlog = Origin(self.number, 1, "host"), self.outbox.size > 0
+        origin, backlog = Origin(self.number, 1, "host", 0), self.outbox.size > 0
         pulse = Pulse(self.folder.step)
         frame = Frame(
             origin, self._sequence, *cells, pulse, self.outbox.dropped, backlog, closed and not backlog

@@ -29,8 +29,8 @@ class Verdict(NamedTuple):
     text: str
 
 
-def describe_gpu(rank: int) -> list[str]:
-    probe = GpuProbe(cuda.Devices(), rank)
+def describe_gpu(rank: int, config: Config) -> list[str]:
+    probe = GpuProbe(cuda.Devices(), rank, config.extra_stats)
     working = sorted({key.name for readings in probe.read().values() for key in readings})
     cards = probe.cards()
     lines = [f"GPU: {card.label}" for card in cards] or ["GPU: none that NVML can see"]

@@ -34,7 +34,7 @@ def doctor() -> None:
     """
     config = configured()
     rank, world_size = _join(config)
-    report = _RankReport(socket.gethostname(), _checks.describe_gpu(rank), config)
+    report = _RankReport(socket.gethostname(), _checks.describe_gpu(rank, config), config)
     reports = _share(report, world_size)
     reached = _checks.reach_hub(config)
     if rank == 0:

@@ -50,7 +50,7 @@ class Pipeline:
     def __init__(self, attempt: Attempt, manifest: Manifest, now: float) -> None:
         config = manifest.config
         self.roster = Roster(manifest.world_size, config.stall_timeout, now)
-        self.roster.name_first_node(socket.gethostname())
+        self.roster.name_first_node(attempt.status().host or socket.gethostname())
         self.merger = Merger(self.roster)
         self.refused_by_sinks = 0
         self._attempt = attempt

@@ -127,7 +127,7 @@ class Merger:
         shares["value"], shares["weight"] = cells["value"], cells["weight"]
         steps, times = np.maximum.reduceat(cells["step"], starts), np.minimum.reduceat(cells["time"], starts)
         data, bounds = shares.tobytes(), (np.append(starts, len(cells)) * SHARE.itemsize).tolist()
-        for index in np.argsort(times, kind="stable").tolist():
+        for index in np.lexsort((steps, times)).tolist():
             chunk = data[bounds[index] : bounds[index + 1]]
             self._extend(places[index], chunk, steps.item(index), times.item(index), now)
 

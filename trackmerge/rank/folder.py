@@ -173,7 +173,7 @@ class Folder:
         if seconds <= 0:
             return
         name = keys.rate(series.key.name)
-        if series is self._lead and steps > 0:
+        if series is self._lead and steps > 0 and not self._recorder.counts_steps:
             self._derive(Key(keys.STEP_RATE, Scope.DERIVED), series, steps / seconds)
         if series.op == Op.SUM and name != keys.STEP_RATE:
             self._derive(Key(name, Scope.DERIVED, Op.SUM), series, series.value / seconds)

@@ -59,6 +59,7 @@ class Recorder:
         self.progressed: float | None = None  # When a value or a timed phase last came.
         self.phase = ""
         self.model = 0
+        self.counts_steps = False  # The timers count the optimizer's steps, and so give the step rate.
         self.devices = Devices()
         self.devices_due = False  # The sampler asks for a fresh look at the current device.
         self.on_log: Callable[[int | None], None] | None = None

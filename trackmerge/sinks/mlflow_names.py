@@ -7,12 +7,24 @@ happens to carry a valid mark is marked again, so two keys never share a name.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import re
 from collections.abc import Iterable
 
 _MAX_LENGTH = 250
-_ILLEGAL = re.compile(r"[^\w.\- :]")
+
+
+@functools.cache
+def _illegal() -> re.Pattern[str]:
+    """Older releases of MLflow refuse a colon."""
+    try:
+        from mlflow.utils.validation import _validate_metric
+
+        _validate_metric("a:b", 0.0, 0, 0)
+    except Exception:
+        return re.compile(r"[^\w.\- ]")
+    return re.compile(r"[^\w.\- :]")
 
 
 def _digest(text: str, length: int) -> str:
@@ -26,9 +38,9 @@ def _mark(readable: str, original: str) -> str:
 
 def _legal_part(part: str) -> str:
     marked = len(part) > 10 and part[-11] == "-" and part[-2:] == _digest(part[:-2], 2)
-    if part.strip(".") and not (marked or part.startswith("..") or _ILLEGAL.search(part)):
+    if part.strip(".") and not (marked or part.startswith("..") or _illegal().search(part)):
         return part
-    return _mark(_ILLEGAL.sub("_", part).lstrip("."), part)
+    return _mark(_illegal().sub("_", part).lstrip("."), part)
 
 
 def legal_name(key: str, *, in_bytes: bool = False) -> str:

@@ -68,12 +68,20 @@ def remove(tracker: Closable) -> None:
 
 def _at_exit() -> None:
     _close_all(True)
+    if isinstance(_uncaught(), KeyboardInterrupt):
+        # Python notes that it should die of SIGINT, but any `exec` or `eval` erases the note, and importing a
+        # module may run one. This writes it again.
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
+
+
+def _uncaught() -> BaseException | None:
+    # A prompt or notebook keeps its last error, long after the user has moved on.
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 def _close_all(at_exit: bool) -> None:
-    # A prompt or notebook keeps its last error, long after the user has moved on.
-    uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    outcome = outcome_of(sys.exc_info()[1] or uncaught)
+    outcome = outcome_of(sys.exc_info()[1] or _uncaught())
     for tracker in list(_open):
         tracker._shut(outcome, at_exit=at_exit)
 

@@ -53,7 +53,7 @@ class Rendezvous:
         self._key = f"trackmerge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
         self._store = group_store()
         self._started = time.monotonic()
-        self._told_group = self._tried_agent = False
+        self._told_group = self._tried_agent = self._store_failed = False
         inner = _innermost(self._store)
         by_store = getattr(inner, "path", None) or getattr(inner, "port", None)
         by_launcher = os.environ.get("MASTER_PORT") or (None if by_store else f"parent {os.getppid()}")
@@ -87,14 +87,14 @@ class Rendezvous:
     def look(self) -> Endpoint | None:
         local = _read(self._files[0]) if self._files else None
         group = group_store()
-        if group is None and local:
+        if self._store_failed or (group is None and local):
             return local
         self._store = group or self._store or self._agent_store()
         try:
             if self._store is not None and self._store.check([self._key]):
                 return msgspec.json.decode(self._store.get(self._key), type=Endpoint)
         except _STORE_ERRORS:
-            self._store = None
+            self._store, self._store_failed = None, True  # Each further try would print a stack trace.
         return local
 
     def leave(self) -> None:

@@ -1,0 +1,118 @@
+"""These names are permanent. A change here that removes or alters one breaks users' programs."""
+
+import inspect
+import re
+from pathlib import Path
+
+import click
+
+import trackmerge
+from tests.support.simulation import Simulation
+from trackmerge import cli, keys
+from trackmerge.probes import stat
+
+
+def shape(function):
+    """The signature without its annotations."""
+    signature = inspect.signature(function)
+    parameters = [
+        parameter.replace(annotation=inspect.Parameter.empty) for parameter in signature.parameters.values()
+    ]
+    return str(inspect.Signature(parameters))
+
+
+def test_names():
+    assert trackmerge.__all__ == ["Row", "Settings", "Sink", "Tracker", "gather", "reduce", "wrap"]
+    members = {name for name in dir(trackmerge.Tracker) if not name.startswith("_")}
+    assert members == {"close", "flush", "instrument", "log", "target", "timed"}
+    assert {
+        name for name in vars(trackmerge.Tracker(None, trackmerge.records.Config())) if name[0] != "_"
+    } == set()
+    assert trackmerge.Row.__struct_fields__ == ("step", "time", "values")
+
+
+def test_signatures():
+    tracker = trackmerge.Tracker
+    assert shape(trackmerge.wrap) == "(target=None, **settings)"
+    assert shape(trackmerge.gather) == "(data, *, ids=None, group=None, timeout=600)"
+    assert shape(trackmerge.reduce) == "(value, op='mean', *, weight=1.0, group=None, timeout=600)"
+    assert shape(tracker.log) == "(self, metrics, step=None, *, weight=1.0, reduce='mean')"
+    assert shape(tracker.timed) == "(self, name)"
+    assert shape(tracker.instrument) == "(self, model, optimizer=None)"
+    assert shape(tracker.flush) == shape(tracker.close) == "(self)"
+    assert shape(trackmerge.Sink.write) == "(self, rows, /)"
+
+
+def test_settings_and_their_defaults():
+    assert trackmerge.Settings().model_dump(mode="json") == {
+        "flush_interval": 5,
+        "sample_interval": 1,
+        "every_n_steps": 1,
+        "per_rank": ["*"],
+        "max_rank_series": 64,
+        "max_values_per_minute": 30_000,
+        "stall_timeout": 120,
+        "close_timeout": 30,
+        "dir": ".trackmerge",
+        "disabled": False,
+        "hub_host": None,
+        "hub_port": None,
+        "max_buffered_values": 4_000_000,
+        "max_journal_size": 10 * 2**30,
+        "instrument": True,
+        "extra_stats": [],
+    }
+
+
+def test_commands_and_flags():
+    context = click.Context(cli.main)
+    commands = {name: cli.main.get_command(context, name) for name in cli.main.list_commands(context)}
+    assert {
+        name: " ".join(flag for p in command.params for flag in p.opts) for name, command in commands.items()
+    } == {
+        "demo": "",
+        "doctor": "",
+        "export": "folder -o --output -k --key -r --rank",
+        "report": "folder -o --output",
+        "sync": "folder --to --project",
+        "top": "folder --once -n --interval",
+        "view": "folder --entity --project",
+    }
+
+
+def test_key_names(tmp_path):
+    job = Simulation(tmp_path, 2)
+    for step in range(2):
+        job.now += 1
+        for rank in job.ranks:
+            rank.log({"tokens": 1}, step, reduce="sum")
+            rank.sample({stat("gpu/x", adds_up=True): 1, stat("host/y"): 1})
+    extremes = ["min", "max", "min_rank", "max_rank"]
+    curves = ["tokens", "rate/tokens_per_second", "rate/steps_per_second"]
+    assert job.close().keys == {
+        *curves,
+        *(f"ranks/{curve}/{end}" for curve in curves for end in [*extremes, "count", "rank_0", "rank_1"]),
+        *(f"gpu/x/{end}" for end in [*extremes, "mean", "sum", "rank_0", "rank_1"]),
+        *(f"host/y/{end}" for end in [*extremes, "mean", "node_0"]),
+    }
+    assert (keys.STEP_AXIS, keys.SECONDS_AXIS) == ("trackmerge/step", "trackmerge/seconds")
+    assert keys.phase("forward") == "time/forward_ms"
+    assert [*keys.HEALTH.values(), keys.DROPPED_VALUES] == [
+        f"health/{name}" for name in ("straggler_rank", "stalled_rank", "lost_rank", "dropped_values")
+    ]
+
+
+def test_stat_names():
+    sources = "".join(path.read_text() for path in Path(trackmerge.__file__).with_name("probes").glob("*.py"))
+    assert set(re.findall(r'"((?:gpu|process|host)/\w+)"', sources)) == set(STATS.split())
+
+
+STATS = """
+gpu/ecc_corrected_errors gpu/ecc_uncorrected_errors gpu/energy_joules gpu/memory_allocated_gib
+gpu/memory_bandwidth_percent gpu/memory_clock_mhz gpu/memory_peak_gib gpu/memory_reserved_gib
+gpu/memory_used_gib gpu/memory_utilization_percent gpu/power_limit_watts gpu/power_watts
+gpu/sm_activity_percent gpu/sm_clock_mhz gpu/sm_occupancy_percent gpu/temperature_celsius
+gpu/tensor_activity_percent gpu/utilization_percent host/cpu_percent host/disk_read_mib_per_second
+host/disk_write_mib_per_second host/memory_percent host/memory_used_gib host/network_receive_mib_per_second
+host/network_send_mib_per_second process/cpu_percent process/memory_gib
+"""
