@@ -1,9 +1,12 @@
 """One device, in the test's own process."""
 
 import copy
+import os
 import pickle
+import sys
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -129,6 +132,40 @@ def test_blocked_logger_holds_up_neither_logging_nor_saving():
     inner.may_write.set()
     logger.finalize("success")
     assert [(step, values["x"]) for step, values in inner.calls if "x" in values] == [(0, 0), (1, 1), (2, 2)]
+
+
+def test_subclass_of_a_stock_logger_gets_steps_and_its_run_gets_samples(job):
+    class Doubling(lit.pl.loggers.MLFlowLogger):
+        def log_metrics(self, metrics, step=None):
+            super().log_metrics({key: 2 * value for key, value in metrics.items()}, step)
+
+    with mock.patch.dict(os.environ):  # The logger leaves its URI there.
+        logger = trackmerge.wrap(Doubling(tracking_uri=job.with_mlflow().env["MLFLOW_TRACKING_URI"]))
+        logger.log_metrics({"x": 2}, step=5)
+        inside.until(lambda: "system/process/memory_gib/rank_0" in job.mlflow().keys)
+        logger.finalize("success")
+        sys.modules["mlflow"].set_tracking_uri(None)
+    assert job.mlflow().history("x") == [(5, 4)]
+
+
+def test_manual_optimization_with_two_optimizers_trains_as_before(folder):
+    class Manual(lit.Model):
+        automatic_optimization = False
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([parameter], lr=0.1) for parameter in self.parameters()]
+
+        def training_step(self, batch, index):
+            for optimizer in self.optimizers():
+                optimizer.zero_grad()
+                self.manual_backward(super().training_step(batch, index))
+                optimizer.step()
+
+    plain, wrapped = Manual(), Manual()
+    lit.trainer(False, max_epochs=1).fit(plain)
+    lit.trainer(trackmerge.wrap(CSVLogger(".")), max_epochs=1).fit(wrapped)
+    assert lit.weights(wrapped) == lit.weights(plain)
+    assert sorted(step for step, _ in written(folder).history("time/optimizer_ms")) == [0, 1, 2, 3]
 
 
 def test_private_names_are_there_and_have_fallbacks(caplog):

@@ -117,8 +117,8 @@ def test_phases_are_timed_on_the_step_axis_of_the_loss(run):
     assert min(run.values("time/forward_ms")) >= 20
 
 
-def test_padding_draws_one_warning(found, shared_job):
-    (message,) = [line for line in shared_job.warnings() if "pads" in line]
+def test_padding_is_the_only_warning(found, shared_job):
+    (message,) = shared_job.warnings()
     assert "pads 11 evaluation samples with 1 repeated" in message
 
 
@@ -135,6 +135,7 @@ def test_wandb_keeps_one_run_its_axis_and_media(found):
     run = found["wrapped"]["wandb"]
     assert len(run.ids) == 1
     assert run.axes["*"] == run.axes["ranks/loss/rank_1"] == "trainer/global_step"
+    assert [row["epoch"] for row in run.rows if "val@1" in row] == [0, 1]
     assert run.history("direct") == [(7, 1)]
     assert any(key.startswith("picture") for key in run.keys)
 

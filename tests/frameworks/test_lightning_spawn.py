@@ -3,6 +3,7 @@
 import pytest
 
 import trackmerge
+from tests.support import runs
 
 
 def program(_):
@@ -17,6 +18,9 @@ def program(_):
     trainer.fit(model)
     trainer.test(model, verbose=False)
     wandb.finish()
+    forked = trackmerge.wrap(stock.TensorBoardLogger(".", "forked", version=0))
+    forked.log_metrics({"before": 1}, step=0)
+    lit.trainer(forked, devices=2, strategy="ddp_fork", max_epochs=1).fit(lit.Model())
 
 
 def test_fit_and_test_share_one_run(job):
@@ -27,3 +31,5 @@ def test_fit_and_test_share_one_run(job):
     for run in (mlflow, wandb):
         assert run.history("memory_1") == [(step, 11) for step in range(4)]
         assert run.values("test/dataloader_idx_0") == [pytest.approx(6.0)]
+    forked = runs.read_tensorboard(job.folder / "forked/version_0")
+    assert (forked.values("before"), forked.values("memory_1")) == ([1], [11] * 4)

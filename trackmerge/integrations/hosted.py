@@ -22,7 +22,7 @@ class HostedTracker(Tracker):
         super().__init__(self._open_targets, config, name, token)
         self._pid = os.getpid()
         self._rounds = 0  # Hubs that all ranks have used. The ranks find the next one by this number.
-        self._running = self._paused = False
+        self._running = self._paused = self._has_run = False
         self._models: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def _open_targets(self) -> list[Target]:
@@ -39,7 +39,7 @@ class HostedTracker(Tracker):
             Tracker.__init__(self, self._open_targets, self._config, self._name, self._token)
         if self._binding and self._binding.who != who:
             self._end("finished")
-        self._running = self._paused = True
+        self._running = self._paused = self._has_run = True
         self._absent_wait = None
         self._bind(who)
 
@@ -83,7 +83,9 @@ class HostedTracker(Tracker):
         try:
             super()._close(outcome, at_exit)
         finally:
-            if self._binding and self._binding.who.world_size > 1 and self._absent_wait is None:
+            # A hub between stretches may have served rank 0 alone, so counting it would part the ranks.
+            between = self._has_run and not self._running
+            if self._binding and self._binding.who.world_size > 1 and not between:
                 self._rounds += 1
 
     def _bind_and_record(self, *call: Any) -> None:

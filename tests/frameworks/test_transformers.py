@@ -1,0 +1,129 @@
+"""A tiny language model on two ranks, whose sequences differ in length: first plain, then wrapped."""
+
+import os
+
+import pytest
+
+import trackmerge
+from tests.frameworks.reading import theirs
+from tests.support import inside, runs
+
+
+def program(rank):
+    import torch
+    import wandb
+    from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
+
+    class InOrder(Trainer):
+        def _get_train_sampler(self, *_):
+            return torch.utils.data.SequentialSampler(self.train_dataset)
+
+    class OwnMean(InOrder):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return model(**inputs).loss
+
+    def train(kind, make=InOrder, **options):
+        set_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        model = LlamaForCausalLM(LlamaConfig(vocab_size=16, **sizes))
+        tokens = torch.randint(16, (16, 12))
+        data = [
+            {"input_ids": row, "labels": row.masked_fill(torch.arange(12) >= 3 + n % 2 * 5 + n % 3, -100)}
+            for n, row in enumerate(tokens)
+        ]
+        seen = []  # The summed loss and the tokens of each micro-batch, worked out from the logits.
+
+        def note(_, args, kwargs, output):
+            if model.training:
+                labels = kwargs["labels"][0, 1:]
+                total = torch.nn.functional.cross_entropy(output.logits[0, :-1], labels, reduction="sum")
+                seen.append([total.item(), int((labels != -100).sum())])
+
+        model.register_forward_hook(note, with_kwargs=True)
+        os.environ["TENSORBOARD_LOGGING_DIR"] = os.path.abspath(kind)
+        usual = {
+            "use_cpu": True,
+            "ddp_backend": "gloo",
+            "per_device_train_batch_size": 1,
+            "disable_tqdm": True,
+        }
+        arguments = TrainingArguments(kind, max_steps=4, logging_steps=2, save_steps=2, **usual, **options)
+        trainer = make(model=model, args=arguments, train_dataset=data, eval_dataset=data[:2])
+        tracker = trackmerge.wrap(trainer, close_timeout=90) if kind != "plain" else None
+        trainer.train()
+        if kind == "wrapped":
+            tracker.log({"afterwards": rank}, step=4)
+            tracker.close()
+        wandb.finish()
+        inside.tell(f"{kind}-{rank}", {"weights": model.lm_head.weight.tolist(), "seen": seen})
+
+    every = {"report_to": ["mlflow", "wandb", "tensorboard"], "eval_strategy": "steps", "eval_steps": 2}
+    if rank == 0:  # Its own folder keeps the plain run apart from the one that the Trainer opens.
+        os.makedirs("plain", exist_ok=True)
+        inside.open_wandb(dir="plain")
+    train("plain", gradient_accumulation_steps=2, **every)
+    train("wrapped", gradient_accumulation_steps=2, **every)
+    train("mean", OwnMean, report_to=["tensorboard"])
+    local = {"average_tokens_across_devices": False, "gradient_accumulation_steps": 2}
+    train("local", report_to=["tensorboard"], **local)
+
+
+@pytest.fixture(scope="module")
+def found(shared_job):
+    shared_job.with_mlflow().run(program, 2, env={"HF_HUB_OFFLINE": "1"})
+    return {
+        kind: {
+            "mlflow": mlflow,
+            "wandb": runs.read_wandb(shared_job.folder / kind.replace("wrapped", "wandb")),
+            "board": runs.read_tensorboard(shared_job.folder / kind),
+        }
+        for kind, mlflow in zip(("plain", "wrapped"), shared_job.mlflow_runs(), strict=True)
+    }
+
+
+def own_loss(job, kind, rank):
+    """Each step's loss over this rank's own tokens, averaged over each window of two steps."""
+    seen = job.hear(f"{kind}-{rank}")["seen"]
+    size = len(seen) // 4
+    parts = [seen[at : at + size] for at in range(0, len(seen), size)]
+    steps = [sum(loss for loss, _ in part) / sum(count for _, count in part) for part in parts]
+    return [(end, pytest.approx(sum(steps[end - 2 : end]) / 2, rel=1e-5)) for end in (2, 4)]
+
+
+LOSS_KEYS = [("mlflow", "loss"), ("wandb", "train/loss"), ("board", "train/loss")]
+
+
+def test_weights_and_checkpoints_are_as_without_wrap(found, shared_job):
+    assert shared_job.hear("wrapped-1") == shared_job.hear("plain-1")
+    folders = [shared_job.folder / kind for kind in found]
+    plain, wrapped = ({path.relative_to(top) for path in top.glob("checkpoint-*/*")} for top in folders)
+    assert plain == wrapped != set()
+    assert shared_job.warnings() == []
+
+
+@pytest.mark.parametrize(("tracker", "key"), LOSS_KEYS)
+def test_original_keys_and_loss_are_untouched(found, tracker, key):
+    plain, wrapped = found["plain"][tracker], found["wrapped"][tracker]
+    assert theirs(wrapped) == theirs(plain) | {"afterwards"}
+    assert wrapped.history(key) == plain.history(key) != []
+    assert wrapped.history("afterwards") == [(4, 0.5)]
+
+
+@pytest.mark.parametrize(("tracker", "key"), LOSS_KEYS)
+def test_each_rank_has_its_loss_over_its_own_tokens(found, shared_job, tracker, key):
+    for rank in range(2):
+        history = found["wrapped"][tracker].history(f"ranks/{key}/rank_{rank}")
+        assert history == own_loss(shared_job, "wrapped", rank)
+
+
+@pytest.mark.parametrize("kind", ["mean", "local"])
+def test_loss_that_is_a_ranks_own_already_is_not_rescaled(found, shared_job, kind):
+    run = runs.read_tensorboard(shared_job.folder / kind)
+    assert run.history("ranks/train/loss/rank_1") == own_loss(shared_job, kind, 1)
+
+
+def test_system_stats_and_phases_are_added(found):
+    run = found["wrapped"]["mlflow"]
+    assert "system/process/memory_gib/rank_1" in run.keys
+    assert sorted(step for step, _ in run.history("ranks/time/backward_ms/rank_1")) == [1, 2, 3, 4]
+    assert run.info.status == "FINISHED"
