@@ -1,9 +1,9 @@
-"""`pytorch_lightning` under ddp_spawn, where each stage has new processes and a pickled logger."""
+"""`pytorch_lightning` under ddp_spawn and ddp_fork, where each stage has new processes and a copy of the logger."""
 
 import pytest
 
 import trackmerge
-from tests.support import runs
+from tests.frameworks.reading import read_csv
 
 
 def program(_):
@@ -13,23 +13,26 @@ def program(_):
 
     stock = lit.pl.loggers
     loggers = trackmerge.wrap([stock.MLFlowLogger(), stock.WandbLogger()], close_timeout=150)
-    loggers[0].log_metrics({"before": 1}, step=0)
     model, trainer = lit.Model(), lit.trainer(loggers, devices=2, strategy="ddp_spawn", max_epochs=1)
+    loggers[1].tracker.log({"before": 1}, step=0)
     trainer.fit(model)
     trainer.test(model, verbose=False)
     wandb.finish()
-    forked = trackmerge.wrap(stock.TensorBoardLogger(".", "forked", version=0))
+    forked = trackmerge.wrap(stock.CSVLogger(".", "forked", version=0))
     forked.log_metrics({"before": 1}, step=0)
-    lit.trainer(forked, devices=2, strategy="ddp_fork", max_epochs=1).fit(lit.Model())
+    trainer = lit.trainer(forked, devices=2, strategy="ddp_fork", max_epochs=1)
+    forked.log_metrics({"before": 2}, step=1)
+    forked.save()
+    trainer.fit(lit.Model())
 
 
 def test_fit_and_test_share_one_run(job):
     job.with_mlflow().run(program, env={"LIGHTNING_PACKAGE": "pytorch_lightning"})
     mlflow, wandb = job.mlflow(), job.wandb()
-    assert (mlflow.values("before"), mlflow.info.status, len(wandb.ids)) == ([1], "FINISHED", 1)
+    assert (wandb.values("before"), mlflow.info.status, len(wandb.ids)) == ([1], "FINISHED", 1)
     assert mlflow.values("val1") == wandb.values("val@1") == [pytest.approx(3.0)]
     for run in (mlflow, wandb):
         assert run.history("memory_1") == [(step, 11) for step in range(4)]
         assert run.values("test/dataloader_idx_0") == [pytest.approx(6.0)]
-    forked = runs.read_tensorboard(job.folder / "forked/version_0")
-    assert (forked.values("before"), forked.values("memory_1")) == ([1], [11] * 4)
+    forked = read_csv(job.folder / "forked/version_0/metrics.csv")
+    assert (forked.values("before"), forked.values("memory_1")) == ([1, 2], [11] * 4)

@@ -11,11 +11,17 @@ from trackmerge.integrations.lightning.tracker import LoggerTracker, living
 
 
 def for_lightning() -> list[Any]:
-    return [_trainer_callback("lightning.pytorch")] if living else []
+    return _for_trainer("lightning.pytorch")
 
 
 def for_pytorch_lightning() -> list[Any]:
-    return [_trainer_callback("pytorch_lightning")] if living else []
+    return _for_trainer("pytorch_lightning")
+
+
+def _for_trainer(package: str) -> list[Any]:
+    for tracker in list(living.values()):
+        tracker._expect_trainer()
+    return [_trainer_callback(package)] if living else []
 
 
 def for_fabric() -> list[Any]:

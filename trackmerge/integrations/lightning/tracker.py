@@ -26,7 +26,7 @@ class LoggerTracker(HostedTracker):
         self._logger_lock = threading.RLock()  # Few loggers expect calls from two threads.
         self._trainer: Any = None
         self._last_step: int | None = None
-        self._expects_ranks = False
+        self._expects_ranks = self._expects_trainer = False
         living[self._token] = self
 
     @property
@@ -54,11 +54,26 @@ class LoggerTracker(HostedTracker):
                 self._models.clear()
             self._trainer = self._timers.framework_step = None
 
+    def _merges(self) -> bool:
+        # Outside a Trainer's stages, a process alone has nothing to merge. It may be about to fork the ranks,
+        # and must not go on writing beside them.
+        waits = (self._expects_trainer or self._has_run) and not (
+            self._expects_ranks or self._binding_is_open()
+        )
+        return False if waits and self._is_launcher() else super()._merges()
+
+    def _expect_trainer(self) -> None:
+        if not self._expects_ranks:
+            self._expects_trainer = True
+            self._stop_logging_alone()
+
     def _expect_ranks(self) -> None:
         """Fabric has no hook at launch, and a rank must join even if it never logs."""
-        if not (self._expects_ranks or self._binding or self._paused or self._config.disabled):
+        if not self._expects_ranks:
+            self._stop_logging_alone()
             self._expects_ranks = True
-            self._start()
+            if not (self._binding or self._paused or self._config.disabled):
+                self._start()
 
     def _log_numbers(self, numbers: Mapping[str, Any], step: int | None) -> None:
         trainer, name = self._trainer, targets.namer(self._logger)
@@ -88,9 +103,15 @@ class LoggerTracker(HostedTracker):
         """A rank spawns processes too, for its DataLoader."""
         return not (self._running or self._config.disabled or current_identity())
 
-    def _prepare_for_spawn(self) -> None:
-        if self._binding:
+    def _binding_is_open(self) -> bool:
+        return self._binding is not None and self._state == "open"
+
+    def _stop_logging_alone(self) -> None:
+        if self._binding_is_open() and self._is_launcher():
             self._end("finished")
+
+    def _prepare_for_spawn(self) -> None:
+        self._stop_logging_alone()
         if targets.family(self._logger) == "MLFlowLogger":
             _ = (
                 self._logger.run_id
