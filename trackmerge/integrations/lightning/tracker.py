@@ -57,10 +57,10 @@ class LoggerTracker(HostedTracker):
     def _merges(self) -> bool:
         # Outside a Trainer's stages, a process alone has nothing to merge. It may be about to fork the ranks,
         # and must not go on writing beside them.
-        waits = (self._expects_trainer or self._has_run) and not (
-            self._expects_ranks or self._binding_is_open()
-        )
-        return False if waits and self._is_launcher() else super()._merges()
+        for_trainer = (self._expects_trainer or self._has_run) and not self._expects_ranks
+        if for_trainer and not self._binding_is_open() and self._is_launcher():
+            return False
+        return super()._merges()
 
     def _expect_trainer(self) -> None:
         if not self._expects_ranks:
