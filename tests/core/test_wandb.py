@@ -11,11 +11,11 @@ def own_calls(rank):
     import wandb
 
     run = inside.open_wandb() if rank == 0 else None
-    tracker = trackmerge.wrap(run, sample_interval="50ms", flush_interval="50ms")
+    tracker = trackmerge.wrap([run, sink := inside.FileSink()], sample_interval="50ms", flush_interval="50ms")
     if rank == 0:
         wandb.define_metric("val/*", step_metric="epoch")
         run.log({"first": 1}, step=1)
-        inside.until(lambda: run.step >= 50)
+        inside.until(lambda: len(sink.history("process/memory_gib/rank_0")) >= 50)
         wandb.log({"second": 2}, step=2)
         run.log({"a": 1}, step=5)
         run.log({"b": 2})
@@ -43,7 +43,7 @@ def run(shared_job):
 def test_own_calls_survive_background_rows(run, shared_job):
     assert (run.history("first"), run.history("second")) == ([(1, 1)], [(2, 2)])
     seconds = [step for step, _ in run.history("process/memory_gib/rank_0")]
-    assert len(seconds) >= 48 and seconds == sorted(set(seconds))
+    assert len(seconds) >= 50 and seconds == sorted(set(seconds))
     assert shared_job.warnings() == []
 
 

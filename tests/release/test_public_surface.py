@@ -9,7 +9,7 @@ import click
 import trackmerge
 from tests.support.simulation import Simulation
 from trackmerge import cli, keys
-from trackmerge.probes import stat
+from trackmerge.probes import fields, stat
 
 
 def shape(function):
@@ -104,15 +104,18 @@ def test_key_names(tmp_path):
 
 def test_stat_names():
     sources = "".join(path.read_text() for path in Path(trackmerge.__file__).with_name("probes").glob("*.py"))
-    assert set(re.findall(r'"((?:gpu|process|host)/\w+)"', sources)) == set(STATS.split())
+    names = {*re.findall(r'"((?:gpu|process|host)/\w+)"', sources), *fields.DEFAULT, *fields.EXTRA}
+    assert names == set(STATS.split())
 
 
 STATS = """
 gpu/ecc_corrected_errors gpu/ecc_uncorrected_errors gpu/energy_joules gpu/memory_allocated_gib
 gpu/memory_bandwidth_percent gpu/memory_clock_mhz gpu/memory_peak_gib gpu/memory_reserved_gib
-gpu/memory_used_gib gpu/memory_utilization_percent gpu/power_limit_watts gpu/power_watts
-gpu/sm_activity_percent gpu/sm_clock_mhz gpu/sm_occupancy_percent gpu/temperature_celsius
-gpu/tensor_activity_percent gpu/utilization_percent host/cpu_percent host/disk_read_mib_per_second
-host/disk_write_mib_per_second host/memory_percent host/memory_used_gib host/network_receive_mib_per_second
-host/network_send_mib_per_second process/cpu_percent process/memory_gib
+gpu/memory_used_gib gpu/memory_utilization_percent gpu/nvlink_receive_mib_per_second
+gpu/nvlink_send_mib_per_second gpu/pcie_receive_mib_per_second gpu/pcie_send_mib_per_second
+gpu/power_limit_watts gpu/power_watts gpu/sm_activity_percent gpu/sm_clock_mhz gpu/sm_occupancy_percent
+gpu/temperature_celsius gpu/tensor_activity_percent gpu/throttle_reasons gpu/throttled_hardware
+gpu/throttled_power gpu/throttled_thermal gpu/utilization_percent host/cpu_percent
+host/disk_read_mib_per_second host/disk_write_mib_per_second host/memory_percent host/memory_used_gib
+host/network_receive_mib_per_second host/network_send_mib_per_second process/cpu_percent process/memory_gib
 """

@@ -166,8 +166,11 @@ class Sender:
         data, began = messages.encode(frame), time.monotonic()
         resend, sent, more = 0.0, 0.0, False
         while not (self._stopping or self._hub_ended):
-            if self._connect() or time.monotonic() >= resend:
-                resend, sent = time.monotonic() + _RESEND, sent or time.time()
+            if time.monotonic() >= resend:
+                self._connect()
+                # Thousands of ranks that look for the hub must not flood the job's store.
+                pause = _RESEND if self._socket else min(self._who.world_size / 500, _RESEND)
+                resend, sent = time.monotonic() + pause, sent or time.time()
                 if self._socket:
                     sockets.send(self._socket, data)
             if self._socket is None:
@@ -180,14 +183,13 @@ class Sender:
                 self._warn_unreachable()
         return False
 
-    def _connect(self) -> bool:
+    def _connect(self) -> None:
         endpoint = self._locate() if self._locate else None
         if endpoint is None or endpoint == self._endpoint:
-            return False
+            return
         if self._socket:
             self._socket.close()
         self._endpoint, self._socket = endpoint, sockets.connect(endpoint)
-        return True
 
     def _take(self, ack: Reply, sent: float) -> bool:
         if not isinstance(ack, Ack):

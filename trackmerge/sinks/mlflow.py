@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import re
 import threading
@@ -85,10 +86,23 @@ class MlflowDestination(Destination):
                 for key, value in row.values.items()
             ]
         try:
-            self.client.log_batch(self.address.run, metrics, synchronous=True)
+            self._log(metrics)
         except (NotADirectoryError, IsADirectoryError, FileExistsError):
             self._names = None  # The user has logged a name of their own that is in the way.
             raise
+
+    def _log(self, metrics: list[Any]) -> None:
+        try:
+            self.client.log_batch(self.address.run, metrics, synchronous=True)
+        except Exception as error:
+            # Older SQL stores ignore every repeated value but a NaN, which fails its whole batch.
+            nans = [metric for metric in metrics if math.isnan(metric.value)]
+            if not nans or not re.search("IntegrityError|UniqueViolation", str(error)):
+                raise
+            if len(metrics) > 1:
+                others = [metric for metric in metrics if not math.isnan(metric.value)]
+                for batch in filter(None, [others, *([metric] for metric in nans)]):
+                    self._log(batch)
 
     def judge(self, error: Exception) -> Fault:
         code, text = getattr(error, "error_code", ""), str(error)

@@ -78,6 +78,7 @@ class Rendezvous:
             self._told_group = group is not None
             with contextlib.suppress(*_STORE_ERRORS):
                 store.set(self._key, msgspec.json.encode(endpoint))
+                store.add(f"{self._key}/told", 1)
 
     def withdraw(self, endpoint: Endpoint) -> None:
         for path in self._files:
@@ -91,7 +92,8 @@ class Rendezvous:
             return local
         self._store = group or self._store or self._agent_store()
         try:
-            if self._store is not None and self._store.check([self._key]):
+            # `get` would wait for the key, and torch 2.2 has no `check`.
+            if self._store is not None and self._store.add(f"{self._key}/told", 0):
                 return msgspec.json.decode(self._store.get(self._key), type=Endpoint)
         except _STORE_ERRORS:
             self._store, self._store_failed = None, True  # Each further try would print a stack trace.
