@@ -23,7 +23,7 @@ import torch.distributed as dist
 import trackmerge
 from tests.timing import models
 
-BASE = {"data": 6, "forward": 12, "backward": 20}
+BASE = {"data": 5, "forward": 9, "backward": 16}
 PHASES = ("data", "forward", "backward", "sync", "optimizer", "step")
 SHAPE = (32, 64)
 

@@ -85,8 +85,9 @@ class Axis:
         laps = self._held[:count]
         logged = [(lap.number, lap.step) for lap in laps if lap.step is not None]
         if self._anchor is None and logged:
-            if len(logged) < 2 and not (self._counted or overdue):
-                return  # Earlier laps may be micro-batches or steps, and only a second log tells which.
+            steps = {lap.step for lap in laps if not (lap.implied and lap.by_hooks)} - {None}
+            if len(steps) < 2 and not (self._counted or overdue):
+                return  # These laps may be micro-batches or steps. An optimizer or a second step will tell.
             self._first_anchor(logged)
         done = 0
         for index, lap in enumerate(laps):

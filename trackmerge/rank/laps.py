@@ -68,6 +68,7 @@ class Laps:
         """An optimizer has stepped. The one that steps most often gives the count."""
         self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
         self._lap.stepped = True
+        self._recorder.counts_steps = bool(self._lap.by_hooks) and not self._by_framework
 
     def logged(self, step: int | None) -> None:
         with self._lock:
@@ -127,6 +128,8 @@ class Laps:
 
     def _record(self, times: dict[str, float], step: int | None, count: int | None) -> None:
         named = {keys.phase(phase): value for phase, value in times.items()}
+        if count is not None and self._recorder.counts_steps and times.get("step"):
+            named[keys.STEP_RATE] = 1000 / times["step"]
         if named:
             self._recorder.record_times(named, step, count)
 

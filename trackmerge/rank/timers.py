@@ -62,7 +62,7 @@ class Timers:
                 phases.finish()
             training = self._thread == threading.get_ident()
             laps.flush(patience=_DEVICE_WAIT, ask_device=training, everything=True)
-            self._recorder.phase = ""
+            self._recorder.phase, self._recorder.counts_steps = "", False
 
     def disown(self) -> None:
         """In a forked child."""

@@ -1,0 +1,325 @@
+"""Times land on the user's steps, wherever and however often the user logs."""
+
+import contextlib
+import statistics
+import threading
+
+import pytest
+import torch
+
+from tests.timing import models
+
+
+def instrumented(job, rank=0, give_optimizer=True, **pauses):
+    pause = models.Pauses(**pauses)
+    model = models.Model(pause)
+    optimizer = models.Optimizer(model.parameters(), pause)
+    job.timers[rank].instrument(model, optimizer if give_optimizer else None)
+    return model, optimizer, pause
+
+
+def steps(run, phase="forward"):
+    return [step for step, _ in run.history(f"time/{phase}_ms")]
+
+
+def assert_measured(run, phase, taken):
+    measured = run.values(f"time/{phase}_ms")
+    errors = [got - real[phase] for got, real in zip(measured, taken, strict=True)]
+    assert min(errors) >= 0
+    assert min(errors) < 5
+
+
+@pytest.mark.parametrize("start", [0, 1, 1_000_000])
+@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize("before_the_optimizer", [True, False])
+def test_each_step_has_its_times(timed_job, start, every, before_the_optimizer):
+    job = timed_job()
+    model, optimizer, pause = instrumented(job)
+    for step in range(start, start + 25):
+        loss = models.backward(model, pause)
+        if not before_the_optimizer:
+            optimizer.step()
+        if step % every == 0:
+            job.ranks[0].log({"loss": loss}, step)
+        if before_the_optimizer:
+            optimizer.step()
+    run = job.finish()
+    for phase in ("data", "forward", "backward", "sync", "optimizer", "step"):
+        assert steps(run, phase) == list(range(start, start + 25))
+
+
+@pytest.mark.parametrize("give_optimizer", [True, False])
+@pytest.mark.parametrize("logs", ["never", "without a step", "each micro-batch", "each step"])
+def test_micro_batches_add_up(timed_job, logs, give_optimizer):
+    job = timed_job()
+    model, optimizer, pause = instrumented(job, give_optimizer=give_optimizer, data=6, forward=6)
+    taken = []
+    for step in range(4):
+        for _ in range(3):
+            loss = models.backward(model, pause)
+            if logs in ("without a step", "each micro-batch"):
+                job.ranks[0].log({"loss": loss}, step if logs == "each micro-batch" else None)
+        optimizer.step()
+        if logs == "each step":
+            job.ranks[0].log({"loss": loss}, step)
+        taken.append(pause.take())
+    run = job.finish()
+    assert steps(run) == [0, 1, 2, 3]
+    assert_measured(run, "data", taken)
+    assert_measured(run, "forward", taken)
+
+
+@pytest.mark.parametrize("axis", [list(range(500, 512)), [0, 1, 2, 3] * 3])
+def test_ranks_that_never_log_share_rank_0s_steps(timed_job, axis):
+    job = timed_job(2)
+    ranks = [instrumented(job, rank) for rank in range(2)]
+    for step in axis:
+        losses = [models.train_step(*rank) for rank in ranks]
+        job.ranks[0].log({"loss": losses[0]}, step)
+    assert job.finish().history("ranks/time/forward_ms/count") == [(step, 2) for step in axis]
+
+
+def test_a_job_that_never_logs_reports_while_it_runs(timed_job):
+    job = timed_job()
+    parts = instrumented(job)
+    for _ in range(150):
+        models.train_step(*parts)
+    job.advance(1)
+    assert steps(job.run())[:145] == list(range(145))
+
+
+@pytest.mark.parametrize("mode", ["no_grad", "eval", "inference"])
+def test_evaluation_is_no_part_of_a_step(timed_job, mode):
+    job = timed_job()
+    model, optimizer, pause = instrumented(job, data=4, forward=8)
+    taken = []
+    for step in range(100, 108):
+        loss = models.train_step(model, optimizer, pause)
+        taken.append(pause.take())
+        if step % 4 == 0:
+            job.ranks[0].log({"loss": loss}, step)
+        model.train(mode == "no_grad")
+        with torch.inference_mode(mode == "inference"), torch.set_grad_enabled(mode == "eval"):
+            for batch in range(2):
+                pause("data")
+                job.ranks[0].log({"validation": model(torch.ones(2, 8)).mean()}, batch)
+        model.train()
+        pause.take()
+    run = job.finish()
+    assert steps(run) == list(range(100, 108))
+    assert_measured(run, "data", taken)
+    assert_measured(run, "forward", taken)
+    assert min(run.values("time/step_ms")) < 12 + 24
+
+
+def test_a_model_that_trains_in_eval_mode_is_timed(timed_job):
+    job = timed_job()
+    model, optimizer, pause = instrumented(job, forward=6)
+    model.eval()
+    taken = [(models.train_step(model, optimizer, pause), pause.take())[1] for _ in range(4)]
+    assert_measured(job.finish(), "forward", taken)
+
+
+def test_work_in_a_closure_is_not_the_optimizers(timed_job):
+    job = timed_job()
+    model, optimizer, pause = instrumented(job, data=6, forward=8, backward=10, optimizer=12)
+    taken = []
+    for step in range(4):
+        closure = lambda: models.backward(model, pause)  # noqa: E731
+        assert (optimizer.step(closure) if step % 2 else optimizer.step(closure=closure)).requires_grad
+        taken.append(pause.take())
+    run = job.finish()
+    for phase in ("data", "forward", "backward", "optimizer"):
+        assert_measured(run, phase, taken)
+
+
+def test_two_models_with_an_optimizer_each_make_one_step(timed_job):
+    job = timed_job()
+    first, first_optimizer, pause = instrumented(job, forward=6, optimizer=6)
+    second = models.Model(pause)
+    second_optimizer = models.Optimizer(second.parameters(), pause)
+    for _ in range(2):
+        job.timers[0].instrument(second, [first_optimizer, second_optimizer])
+    unrelated = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1)
+    taken = []
+    for step in range(7, 11):
+        models.train_step(first, first_optimizer, pause)
+        job.ranks[0].log({"loss": models.train_step(second, second_optimizer, pause)}, step)
+        unrelated.step()
+        unrelated.step()
+        taken.append(pause.take())
+    run = job.finish()
+    assert steps(run) == [7, 8, 9, 10]
+    assert_measured(run, "forward", taken)
+    assert_measured(run, "optimizer", taken)
+
+
+def test_updates_by_hand_need_no_optimizer(timed_job):
+    job = timed_job()
+    model, _, pause = instrumented(job, give_optimizer=False, backward=6)
+    taken = []
+    for step in range(20, 24):
+        loss = [models.backward(model, pause) for _ in range(2)][-1]
+        job.ranks[0].log({"loss": loss}, step)
+        taken.append(pause.take())
+    run = job.finish()
+    assert steps(run) == [20, 21, 22, 23]
+    assert_measured(run, "backward", taken)
+
+
+def test_a_frameworks_step_beats_the_logs(timed_job):
+    job = timed_job()
+    parts = instrumented(job)
+    job.timers[0].framework_step = lambda: step
+    for step in range(40, 46):
+        job.ranks[0].log({"validation": models.train_step(*parts)}, step % 2)
+    assert steps(job.finish()) == list(range(40, 46))
+
+
+def test_timers_can_stop_and_start_again(timed_job):
+    job = timed_job()
+    (timers,) = job.timers
+    model, optimizer, pause = instrumented(job)
+    for step in range(6):
+        if step == 2:
+            timers.stop()
+        if step == 4:
+            timers.start()
+            timers.instrument(model, optimizer)
+        job.ranks[0].log({"loss": models.train_step(model, optimizer, pause)}, step)
+    assert steps(job.finish()) == [0, 1, 4, 5]
+
+
+def test_every_n_steps_gives_one_point_for_each_window(timed_job):
+    job = timed_job(every_n_steps=5)
+    parts = instrumented(job)
+    for step in range(15):
+        job.ranks[0].log({"loss": models.train_step(*parts)}, step)
+    assert steps(job.finish()) == [4, 9, 14]
+
+
+def test_blocks_join_the_hooks_steps_and_replace_a_phase_of_their_name(timed_job):
+    job = timed_job()
+    timed = job.timers[0].timed
+    model, optimizer, pause = instrumented(job, load=6, save=6, other=8)
+    taken = []
+    for step in range(3, 7):
+        with timed("data"):
+            pause("load")
+        pause("other")
+        job.ranks[0].log({"loss": models.train_step(model, optimizer, pause)}, step)
+        with timed("save"):
+            pause("save")
+        taken.append({**(real := pause.take()), "data": real["load"]})
+    run = job.finish()
+    assert steps(run, "data") == steps(run, "save") == steps(run) == [3, 4, 5, 6]
+    assert_measured(run, "data", taken)
+    assert_measured(run, "save", taken)
+
+
+@pytest.mark.parametrize(
+    ("micro_batches", "every", "start", "frame"),
+    [(1, 1, 5, ""), (3, 1, 5, ""), (1, 4, 101, ""), (2, 4, 101, ""), (1, None, 0, "")]
+    + [(2, None, 0, frame) for frame in ("step", "optimizer")],
+)
+def test_blocks_alone_find_the_steps(timed_job, micro_batches, every, start, frame):
+    job = timed_job()
+    timed, pause, taken = job.timers[0].timed, models.Pauses(work=6), []
+    for step in range(start, start + 9):
+        with timed("step") if frame == "step" else contextlib.nullcontext():
+            for _ in range(micro_batches):
+                with timed("outer"), timed("work"), timed("work"):
+                    pause("work")
+        if frame == "optimizer":
+            with timed("optimizer"):
+                pass
+        if every and step % every == 0:
+            job.ranks[0].log({"loss": 1}, step)
+        taken.append(pause.take())
+    run = job.finish()
+    assert steps(run, "work") == steps(run, "outer") == list(range(start, start + 9))
+    assert_measured(run, "work", taken)
+
+
+def test_blocks_follow_logs_that_give_no_step(timed_job):
+    job = timed_job()
+    for _ in range(3):
+        for _ in range(2):
+            with job.timers[0].timed("work"):
+                pass
+        job.ranks[0].log({"loss": 1})
+    assert steps(job.finish(), "work") == [0, 1, 2]
+
+
+def test_a_rare_block_has_its_own_step(timed_job):
+    job = timed_job()
+    for step in range(30):
+        if step % 12 == 5:
+            with job.timers[0].timed("checkpoint"):
+                pass
+        job.ranks[0].log({"loss": 1}, step)
+    assert steps(job.finish(), "checkpoint") == [5, 17, 29]
+
+
+def test_a_block_may_raise_decorate_or_run_on_another_thread(timed_job):
+    job = timed_job()
+    timed, pause = job.timers[0].timed, models.Pauses(work=6)
+    with pytest.raises(KeyError), timed("work"):
+        pause("work")
+        raise KeyError
+    decorated = timed("work")(lambda: pause("work"))
+    decorated()
+    helper = threading.Thread(target=decorated)
+    helper.start()
+    helper.join()
+    job.ranks[0].log({"loss": 1}, 8)
+    ((step, measured),) = job.finish().history("time/work_ms")
+    assert step == 8
+    assert measured >= pause.take()["work"]
+
+
+@pytest.mark.parametrize(("name", "error"), [(3, TypeError), ("", ValueError), ("x" * 1000, ValueError)])
+def test_a_bad_name_raises_at_the_call(timed_job, name, error):
+    with pytest.raises(error, match="trackmerge"):
+        timed_job().timers[0].timed(name)
+
+
+def test_instrument_refuses_what_it_cannot_time(timed_job):
+    (timers,), model = timed_job().timers, torch.nn.Linear(1, 1)
+    with pytest.raises(TypeError, match="Module, not SGD"):
+        timers.instrument(torch.optim.SGD(model.parameters(), lr=1), model)
+    with pytest.raises(TypeError, match=r"optimizer.*not str"):
+        timers.instrument(model, "adam")
+
+
+def test_rates_after_a_resume_come_from_the_steps_since(timed_job):
+    job = timed_job(2)
+    for step in range(1_000_000, 1_000_004):
+        for rank, tokens in zip(job.ranks, (200, 300), strict=True):
+            rank.log({"tokens": tokens}, step, reduce="sum")
+        job.advance(5)
+    run = job.finish()
+    assert run.history("rate/tokens_per_second") == [(1_000_001, 100), (1_000_002, 100), (1_000_003, 100)]
+    assert run.values("ranks/rate/tokens_per_second/rank_1") == [60] * 3
+    assert run.values("rate/steps_per_second") == run.values("ranks/rate/steps_per_second/rank_0") == [0.2] * 3
+
+
+def test_rates_allow_for_micro_batches_and_sparse_logs(timed_job):
+    job = timed_job()
+    for step in range(0, 40, 10):
+        for _ in range(2):
+            job.ranks[0].log({"samples": 32}, step, reduce="sum")
+            job.advance(1)
+    run = job.finish()
+    assert run.values("rate/samples_per_second") == [32] * 3
+    assert run.values("rate/steps_per_second") == [5] * 3
+
+
+def test_steps_a_second_needs_no_log(timed_job):
+    job = timed_job()
+    parts = instrumented(job, forward=10)
+    for _ in range(8):
+        models.train_step(*parts)
+    run = job.finish()
+    expected = 1000 / statistics.median(run.values("time/step_ms"))
+    assert statistics.median(run.values("rate/steps_per_second")) == pytest.approx(expected, rel=0.3)
