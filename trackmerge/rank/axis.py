@@ -31,6 +31,10 @@ class Lap:
         self.implied = False  # Its log gave no step, so `step` is only the number of such logs.
         self.began = time.monotonic()
 
+    @property
+    def hooked(self) -> bool:
+        return any(not by_hand for _, by_hand in self.entered)
+
     def absorb(self, other: Lap) -> None:
         for own, more in ((self.by_hooks, other.by_hooks), (self.by_hand, other.by_hand)):
             for name, value in more.items():
@@ -85,7 +89,7 @@ class Axis:
         laps = self._held[:count]
         logged = [(lap.number, lap.step) for lap in laps if lap.step is not None]
         if self._anchor is None and logged:
-            steps = {lap.step for lap in laps if not (lap.implied and lap.by_hooks)} - {None}
+            steps = {lap.step for lap in laps if not (lap.implied and lap.hooked)} - {None}
             if len(steps) < 2 and not (self._counted or overdue):
                 return  # These laps may be micro-batches or steps. An optimizer or a second step will tell.
             self._first_anchor(logged)

@@ -68,7 +68,7 @@ class Laps:
         """An optimizer has stepped. The one that steps most often gives the count."""
         self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
         self._lap.stepped = True
-        self._recorder.counts_steps = bool(self._lap.by_hooks) and not self._by_framework
+        self._recorder.counts_steps = self._lap.hooked and not self._by_framework
 
     def logged(self, step: int | None) -> None:
         with self._lock:
@@ -82,7 +82,7 @@ class Laps:
                     self._implied += 1
             elif lap.step is None or lap.implied:
                 lap.step, lap.implied, self._last_logged = step, False, step
-            elif step != lap.step and not self._counts and not lap.by_hooks:
+            elif step != lap.step and not self._counts and not lap.hooked:
                 self._end()
 
     def flush(self, *, patience: float = 0.0, ask_device: bool = True, everything: bool = False) -> None:
