@@ -9,6 +9,8 @@ import pytest
 import torch
 from torch import nn
 
+from tests.timing import models
+
 
 def make(layers=2):
     torch.manual_seed(0)
@@ -139,3 +141,24 @@ def test_hundreds_of_parameters_cost_little(timed_job):
             times.append(time.thread_time() - began)
     plain, timed = map(min, spent)
     assert timed - plain < max(0.0005, 0.15 * plain)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_layers_inside_a_checkpoint_are_part_of_backward(timed_job, reentrant):
+    from torch.utils.checkpoint import checkpoint
+
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.last, self.inner = make(3)[0], models.Model(models.Pauses(backward=20), width=4)
+
+        def forward(self, inputs):
+            hidden = checkpoint(self.inner, inputs.requires_grad_(), use_reentrant=reentrant)
+            return self.last(hidden.expand(3, 4))
+
+    job, model = timed_job(), Checkpointed()
+    job.timers[0].instrument(model, None)
+    train(model, torch.optim.SGD(model.parameters(), lr=0.1), 6)
+    run = job.finish()
+    assert min(run.values("time/backward_ms")) >= 20
+    assert min(run.values("time/sync_ms")[2:]) < 10

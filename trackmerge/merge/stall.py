@@ -158,9 +158,10 @@ def _behind(sightings: list[Sighting]) -> list[Sighting]:
 
 
 def _place(sighting: Sighting, last_step: int | None) -> str:
-    step = last_step if sighting.step is None else sighting.step
-    when = "before any step" if step is None else f"after step {step}"
-    return f"in phase {sighting.phase} {when}" if sighting.phase else f"outside any timed phase {when}"
+    where = f"in phase {sighting.phase}" if sighting.phase else "outside any timed phase"
+    if sighting.step is not None:
+        return f"{where} after step {sighting.step}"
+    return where if last_step is None else f"{where} (the job's last step is {last_step})"
 
 
 def list_ranks(numbers: list[int]) -> str:

@@ -1,63 +1,109 @@
-"""Tells when a backward pass has made its last gradient, with a hook on only a few parameters."""
+"""Tells when a backward pass has made its last gradient, with hooks on only a few parameters.
+
+A hook on a parameter costs about a microsecond in every pass, even once it is removed. So the order of the
+gradients is surveyed with hooks on one pass's graph, which vanish with it. Only where that graph is hidden
+does a survey hook every parameter.
+"""
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from trackmerge.rank.hooks import untraced
 
 _KEPT = 3
-# Surveys follow each other at first, since the order can change when layers thaw or the graph is dynamic.
+_MAX_NOTED = 100_000  # A pass may never be declared over, if no hook sees forward or the optimizer.
+# Surveys recur, ever more rarely, since the order changes when layers freeze or thaw.
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 16, 512
 
 
 class Gradients:
-    """Now and then it surveys one pass with a hook on every parameter, and keeps those that came last."""
-
     def __init__(self, model: torch.nn.Module, ready: Callable[[], None], last: Callable[[], None]) -> None:
         self._model, self._ready, self._last = weakref.ref(model), ready, last
-        self._handles: dict[int, Any] = {}
-        self._order: dict[int, None] = {}
+        self._handles: list[Any] = []
+        self._order: list[list[torch.Tensor]] = []  # This pass's parameters so far, by what reported them.
         self._final: int | None = None
-        self._surveying = False
+        self._due, self._surveying = True, False
+        self._graph_seen = self._expected = False
         self._passes, self._interval = 0, _FIRST_INTERVAL
-        self._survey()
+        self._misses, self._patience = 0, 1
+        self._watch(itertools.islice(self._trainable(), _KEPT))
+
+    def follow(self, outputs: list[Any]) -> None:
+        """A forward has made these autograd nodes."""
+        self._graph_seen = self._expected = True
+        if self._due:
+            self._due, self._surveying = False, True
+            for node, leaves in _feeders(outputs):
+                parameters = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+                node.register_hook(untraced(partial(self._passed, parameters)))
 
     def pass_over(self) -> None:
         """Call it between backward passes."""
-        order, self._order = list(self._order), {}
+        order, self._order = self._order, []
+        missed, self._expected = self._expected and not order, False
+        self._misses = self._misses + 1 if missed else 0
         self._passes += 1
-        if self._surveying and order:
-            self._remove(self._handles.keys() - order[-_KEPT:])
-            self._surveying, self._passes, self._final = False, 0, order[-1]
-        elif self._passes >= self._interval or not (order or self._surveying or self._passes < 2):
+        if self._surveying and order and order[-1]:
+            self._keep(order)
+        elif (self._surveying and order) or (self._due and not self._graph_seen):
+            # A compiled call or a reentrant checkpoint hides the graph, or the part of it that runs last.
+            self._due, self._surveying = False, True
+            self._watch(self._trainable())
+        elif self._misses >= self._patience:
+            self._due, self._misses, self._patience = True, 0, self._patience * 2
+        elif self._passes >= self._interval:
+            self._due, self._passes = True, 0
             self._interval = min(self._interval * 2, _LONGEST_INTERVAL)
-            self._survey()
 
     def remove(self) -> None:
-        self._remove(self._handles)
+        while self._handles:
+            self._handles.pop().remove()
 
-    def _survey(self) -> None:
-        self.remove()
-        self._surveying, self._passes, self._final = True, 0, None
+    def _trainable(self) -> Iterator[torch.Tensor]:
         model = self._model()
-        for number, parameter in enumerate(model.parameters() if model is not None else ()):
-            if parameter.requires_grad and parameter.is_leaf and not torch.nn.parameter.is_lazy(parameter):
-                hook = untraced(partial(self._arrived, number))
-                self._handles[number] = parameter.register_post_accumulate_grad_hook(hook)
+        parameters = () if model is None else model.parameters()
+        return (each for each in parameters if each.requires_grad and not is_lazy(each))
 
-    def _arrived(self, number: int, parameter: torch.Tensor) -> None:
-        self._order.pop(number, None)
-        self._order[number] = None
+    def _keep(self, order: list[list[torch.Tensor]]) -> None:
+        latest = {id(parameter): parameter for group in reversed(order) for parameter in group}
+        self._watch(itertools.islice(latest.values(), _KEPT))
+        self._surveying, self._final = False, next(iter(latest))
+
+    def _watch(self, parameters: Iterable[torch.Tensor]) -> None:
+        self.remove()
+        hook, self._final = untraced(self._arrived), None
+        self._handles = [
+            parameter.register_post_accumulate_grad_hook(hook)
+            for parameter in parameters
+            if parameter.requires_grad and parameter.is_leaf
+        ]
+
+    def _passed(self, parameters: list[torch.Tensor], *_: Any) -> None:
+        if len(self._order) < _MAX_NOTED:
+            self._order.append(parameters)
         self._ready()
-        if number == self._final:
+
+    def _arrived(self, parameter: torch.Tensor) -> None:
+        self._passed([parameter])
+        if id(parameter) == self._final:
             self._last()
 
-    def _remove(self, numbers: Iterable[int]) -> None:
-        for number in list(numbers):
-            self._handles.pop(number).remove()
+
+def _feeders(outputs: list[Any]) -> Iterator[tuple[Any, list[torch.Tensor]]]:
+    """Each node of the graph that hands gradients to leaf tensors, with those tensors."""
+    seen, waiting = set(outputs), list(outputs)
+    while waiting:
+        node = waiting.pop()
+        children = [child for child, _ in node.next_functions if child is not None]
+        if leaves := [child.variable for child in children if hasattr(child, "variable")]:
+            yield node, leaves
+        waiting += set(children) - seen
+        seen.update(children)

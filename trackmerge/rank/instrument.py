@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import (
     Optimizer,
     register_optimizer_step_post_hook,
@@ -112,8 +113,11 @@ class Instruments:
         else:
             self._phases.evaluation(False)
         if torch.is_grad_enabled():
-            for node in itertools.islice(_nodes(output, _MAX_NESTING), _MAX_OUTPUTS):
+            nodes = list(itertools.islice(_nodes(output, _MAX_NESTING), _MAX_OUTPUTS))
+            for node in nodes:
                 node.register_prehook(self._on_backward)
+            if nodes:
+                self._models[model].follow(nodes)
 
     def _backward(self, *_: Any) -> None:
         # A forward that takes gradients of its own, such as forces from an energy, is still forward.
@@ -122,8 +126,9 @@ class Instruments:
             self._trains_in_eval |= self._phases.backward()
 
     def _gradient(self) -> None:
-        self._had_backward, self._depth = True, 0
-        self._phases.gradient()
+        if self._handles:
+            self._had_backward, self._depth = True, 0
+            self._phases.gradient()
 
     def _end_pass(self) -> None:
         if self._had_backward:
@@ -179,7 +184,6 @@ def _unwrapped(optimizer: Any) -> Iterator[Optimizer]:
 
 
 def _describe(model: torch.nn.Module) -> str:
-    is_lazy = torch.nn.parameter.is_lazy
     return repr([(name, () if is_lazy(p) else tuple(p.shape)) for name, p in model.named_parameters()])
 
 
