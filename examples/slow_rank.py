@@ -39,7 +39,9 @@ def load_batch(rank):
 def train(rank, meeting_place):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", meeting_place, rank=rank, world_size=RANKS)
-    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 1)))
+    model = nn.parallel.DistributedDataParallel(
+        nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 1))
+    )
     optimizer = torch.optim.Adam(model.parameters())
 
     with trackmerge.wrap(History) as tracker:

@@ -16,7 +16,9 @@ def describe(folder, used_gib=8, groups="", mounts=(), files=None):
     sizes.update(dict.fromkeys(("Buffers", "Cached", "Shmem", "Active", "Inactive"), 0))
     (proc / "meminfo").write_text("".join(f"{name}: {size} kB\n" for name, size in sizes.items()))
     (proc / "self" / "cgroup").write_text(groups)
-    lines = [f"1 0 0:1 {root} {folder}/{at} rw - {kind} cgroup {options}\n" for root, at, kind, options in mounts]
+    lines = [
+        f"1 0 0:1 {root} {folder}/{at} rw - {kind} cgroup {options}\n" for root, at, kind, options in mounts
+    ]
     (proc / "self" / "mountinfo").write_text("".join(lines))
     for name, text in (files or {}).items():
         Path(folder, name).parent.mkdir(parents=True, exist_ok=True)

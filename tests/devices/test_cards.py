@@ -31,7 +31,11 @@ CASES = {
     "usual": {},
     "torch": {"CUDA_VISIBLE_DEVICES": "0,1", "uuids": ["", "c2222222-2222-2222-2222-222222222222"]},
     "slurm": {"SLURM_LOCALID": 3},
-    "slice": {"CUDA_VISIBLE_DEVICES": "MIG-e4444444-4444-4444-4444-444444444444", "NVML_HOPPER": 1, "pause": 0.15},
+    "slice": {
+        "CUDA_VISIBLE_DEVICES": "MIG-e4444444-4444-4444-4444-444444444444",
+        "NVML_HOPPER": 1,
+        "pause": 0.15,
+    },
     "everything": {"extra": ["*"], "pause": 0.3, "NVML_REASONS": 0x45},
     "hopper": {"extra": ["*"], "pause": 0.15, "NVML_HOPPER": 1},
     "hopper, too soon": {"NVML_HOPPER": 1, "NVML_FAIL_TENSOR": NOT_SUPPORTED, "pause": 0.03, "reads": 7},
@@ -75,7 +79,11 @@ def program(rank, cases):
             seen.update({key.name[4:]: value for key, value in probe.read().get(0, {}).items()})
             time.sleep(case.get("pause", 0))
         cards = [(card.label, card.errors) for card in probe.cards()]
-        results[name] = {"seen": seen, "cards": cards, "said": [record.getMessage() for record in said.buffer]}
+        results[name] = {
+            "seen": seen,
+            "cards": cards,
+            "said": [record.getMessage() for record in said.buffer],
+        }
         probe.close()
         said.flush()
         for key in variables:
@@ -113,7 +121,11 @@ def test_the_default_fields(results, case):
 
 
 def test_a_mig_slice_has_its_own_memory_and_activity(results):
-    assert results["slice"]["seen"] == {"memory_used_gib": 1, "sm_activity_percent": 20, "tensor_activity_percent": 50}
+    assert results["slice"]["seen"] == {
+        "memory_used_gib": 1,
+        "sm_activity_percent": 20,
+        "tensor_activity_percent": 50,
+    }
     assert results["slice"]["said"] == []
 
 

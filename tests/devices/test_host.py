@@ -10,7 +10,10 @@ from trackmerge.probes.process import ProcessProbe
 V2 = {"groups": "0::/job/task\n", "mounts": [("/", "cg", "cgroup2", "rw")]}
 V1 = {
     "groups": "3:memory:/docker/abc\n2:cpu,cpuacct:/docker/abc\n",
-    "mounts": [("/docker/abc", "mem", "cgroup", "rw,memory"), ("/docker/abc", "cpu", "cgroup", "rw,cpu,cpuacct")],
+    "mounts": [
+        ("/docker/abc", "mem", "cgroup", "rw,memory"),
+        ("/docker/abc", "cpu", "cgroup", "rw,cpu,cpuacct"),
+    ],
 }
 
 
@@ -65,7 +68,12 @@ def test_memory_is_the_containers_where_it_has_a_limit(host, layout, files, used
     ("layout", "quota", "usage", "form"),
     [
         (V2, {"cg/job/cpu.max": "50000 100000"}, "cg/job/cpu.stat", "usage_usec {}000"),
-        (V1, {"cpu/cpu.cfs_quota_us": 50000, "cpu/cpu.cfs_period_us": 100000}, "cpu/cpuacct.usage", "{}000000"),
+        (
+            V1,
+            {"cpu/cpu.cfs_quota_us": 50000, "cpu/cpu.cfs_period_us": 100000},
+            "cpu/cpuacct.usage",
+            "{}000000",
+        ),
     ],
 )
 def test_cpu_is_a_share_of_the_containers_quota(host, tmp_path, layout, quota, usage, form):
@@ -81,7 +89,9 @@ def test_cpu_is_a_share_of_the_containers_quota(host, tmp_path, layout, quota, u
 def test_cpu_covers_only_the_containers_cpus(host, tmp_path, monkeypatch):
     def write_times(busy, idle):
         rows = {"cpu": (busy, idle), "cpu0": (0, idle), "cpu1": (busy, 0)}
-        (tmp_path / "proc/stat").write_text("".join(f"{n} {b} 0 0 {i} 0 0 0 0 0 0\n" for n, (b, i) in rows.items()))
+        (tmp_path / "proc/stat").write_text(
+            "".join(f"{n} {b} 0 0 {i} 0 0 0 0 0 0\n" for n, (b, i) in rows.items())
+        )
 
     monkeypatch.setattr(psutil, "cpu_count", lambda: 2)
     probe = host(**V2, files={"cg/job/cpuset.cpus.effective": "1"})

@@ -42,7 +42,12 @@ def nodes(shared_job, stand_in):
 
 def test_each_rank_reports_its_own_card(nodes):
     run = nodes.sink()
-    assert [set(run.values(f"gpu/utilization_percent/rank_{r}")) for r in range(4)] == [{10}, {20}, {30}, {40}]
+    assert [set(run.values(f"gpu/utilization_percent/rank_{r}")) for r in range(4)] == [
+        {10},
+        {20},
+        {30},
+        {40},
+    ]
     assert 25 in run.values("gpu/utilization_percent/mean")
     assert 3 in run.values("gpu/utilization_percent/max_rank")
     assert max(run.values("gpu/memory_used_gib/sum")) == 12
@@ -70,7 +75,9 @@ def test_a_slow_rank_is_named_with_its_card_and_throttling(nodes):
 def long_step(rank):
     tracker = trackmerge.wrap(inside.FileSink())
     # The same readings again, under a budget that cannot pay for them all.
-    thinned = trackmerge.wrap(inside.FileSink("thin.jsonl"), sample_interval="100ms", max_values_per_minute=2000)
+    thinned = trackmerge.wrap(
+        inside.FileSink("thin.jsonl"), sample_interval="100ms", max_values_per_minute=2000
+    )
     tracker.log({"loss": 1}, step=0)
     thinned.log({"loss": 1}, step=0)
     began = time.time()

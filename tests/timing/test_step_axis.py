@@ -301,7 +301,9 @@ def test_rates_after_a_resume_come_from_the_steps_since(timed_job):
     run = job.finish()
     assert run.history("rate/tokens_per_second") == [(1_000_001, 100), (1_000_002, 100), (1_000_003, 100)]
     assert run.values("ranks/rate/tokens_per_second/rank_1") == [60] * 3
-    assert run.values("rate/steps_per_second") == run.values("ranks/rate/steps_per_second/rank_0") == [0.2] * 3
+    assert (
+        run.values("rate/steps_per_second") == run.values("ranks/rate/steps_per_second/rank_0") == [0.2] * 3
+    )
 
 
 def test_rates_allow_for_micro_batches_and_sparse_logs(timed_job):

@@ -104,7 +104,10 @@ def test_throttling_is_mentioned():
     names = [Key(f"gpu/{name}", Scope.RANK_SAMPLE) for name in ("throttled_power", "sm_clock_mhz")]
     hub.diagnosis.observe(points(names, np.array([[[0, 1, 0, 0], [1980, 1200, 1980, 1980]]] * 3, float)))
     hub.observe(synced(work([100, 150, 100, 100])))
-    assert "throttled by its power limit. Its GPU runs at 1,200 MHz, the others at 1,980." in hub.findings[0].text
+    assert (
+        "throttled by its power limit. Its GPU runs at 1,200 MHz, the others at 1,980."
+        in hub.findings[0].text
+    )
 
 
 def test_a_thousand_ranks_take_a_small_share_of_a_core():

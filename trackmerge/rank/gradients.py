@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from trackmerge.rank.hooks import untraced
+from trackmerge.rank.hooks import Hook
 
 _KEPT = 3
 _MAX_NOTED = 100_000  # A pass may never be declared over, if no hook sees forward or the optimizer.
@@ -43,7 +43,7 @@ class Gradients:
             self._due, self._surveying = False, True
             for node, leaves in _feeders(outputs):
                 parameters = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
-                node.register_hook(untraced(partial(self._passed, parameters)))
+                node.register_hook(Hook(partial(self._passed, parameters)))
 
     def pass_over(self) -> None:
         """Call it between backward passes."""
@@ -79,7 +79,7 @@ class Gradients:
 
     def _watch(self, parameters: Iterable[torch.Tensor]) -> None:
         self.remove()
-        hook, self._final = untraced(self._arrived), None
+        hook, self._final = Hook(self._arrived), None
         self._handles = [
             parameter.register_post_accumulate_grad_hook(hook)
             for parameter in parameters

@@ -7,9 +7,13 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+_hidden_call: Callable[..., Any] | None = None
+
 
 def is_compiling() -> bool:
-    """Call it only once torch is loaded."""
+    # Until torch._dynamo is loaded nothing is compiled, and loading it takes seconds.
+    if "torch._dynamo" not in sys.modules:
+        return False
     import torch
 
     if hasattr(torch.compiler, "is_compiling"):
@@ -17,30 +21,25 @@ def is_compiling() -> bool:
     return bool(torch._dynamo.is_compiling())  # The only name that torch 2.2 has.
 
 
-class _Hook:
+def _call(action: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    return action(*arguments)
+
+
+class Hook:
     def __init__(self, action: Callable[..., Any]) -> None:
         self._action = action
-        self._hidden: Callable[..., Any] | None = None
         self.__name__ = "trackmerge_timer"
 
     def __call__(self, *arguments: Any) -> Any:
-        if "torch._dynamo" not in sys.modules:  # Then nothing is compiled, and importing it takes seconds.
-            return self._action(*arguments)
+        global _hidden_call
         # Timing inside a graph would break it in two, which `fullgraph=True` forbids.
         if is_compiling():
             return None
-        if self._hidden is None:
+        if _hidden_call is None and "torch._dynamo" in sys.modules:
             # Between the graphs of a compiled call, each function that runs would be compiled in its turn.
-            self._hidden = sys.modules["torch"].compiler.disable(self._act)
-        return self._hidden(*arguments)
-
-    def _act(self, *arguments: Any) -> Any:
-        return self._action(*arguments)
+            _hidden_call = sys.modules["torch"].compiler.disable(_call)
+        return (_hidden_call or _call)(self._action, arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a method of the standard library that does nothing, so it loads without trackmerge."""
         return getattr, (contextlib.nullcontext(), "__exit__")
-
-
-def untraced(action: Callable[..., Any]) -> Callable[..., Any]:
-    return _Hook(action)

@@ -21,7 +21,7 @@ from torch.optim.optimizer import (
 
 from trackmerge.rank.clock import Clock
 from trackmerge.rank.gradients import Gradients
-from trackmerge.rank.hooks import untraced
+from trackmerge.rank.hooks import Hook
 from trackmerge.rank.phases import Phases
 
 _MAX_OUTPUTS = 4
@@ -36,11 +36,11 @@ class Instruments:
         self._ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._depth = self._stepping = 0
         self._training = self._trains_in_eval = self._in_closure = self._had_backward = False
-        self._on_backward = untraced(self._backward)
+        self._on_backward = Hook(self._backward)
         # Hooks for all optimizers also find one that was not given, was wrapped, or is made later.
         self._handles: list[Any] = [
-            register_optimizer_step_pre_hook(untraced(self._before_step)),
-            register_optimizer_step_post_hook(untraced(self._after_step)),
+            register_optimizer_step_pre_hook(Hook(self._before_step)),
+            register_optimizer_step_post_hook(Hook(self._after_step)),
         ]
 
     def add(self, model: torch.nn.Module, optimizers: list[Any]) -> None:
@@ -58,8 +58,8 @@ class Instruments:
         self._hook_waits(model, wrapper)
         before = partial(self._before_forward, wrapper and weakref.ref(wrapper))
         self._handles += [
-            model.register_forward_pre_hook(untraced(before), prepend=True),
-            model.register_forward_hook(untraced(self._after_forward), always_call=True),
+            model.register_forward_pre_hook(Hook(before), prepend=True),
+            model.register_forward_hook(Hook(self._after_forward), always_call=True),
         ]
 
     def remove(self) -> None:
@@ -76,8 +76,8 @@ class Instruments:
             gates.append((wrapper, wrapper.module))
         for outer, inner in gates:
             self._handles += [
-                outer.register_forward_pre_hook(untraced(partial(self._wait, True)), prepend=True),
-                inner.register_forward_pre_hook(untraced(partial(self._wait, False))),
+                outer.register_forward_pre_hook(Hook(partial(self._wait, True)), prepend=True),
+                inner.register_forward_pre_hook(Hook(partial(self._wait, False))),
             ]
 
     def _wait(self, begins: bool, *_: Any) -> None:

@@ -92,6 +92,10 @@ class Phases:
     def logged(self) -> None:
         if self.phase == "backward" and self._work_end and self._logged is None:
             self._logged = self._clock.mark()
+        elif self.phase == _UNSEEN and not self._laps.counted:
+            self._turn(
+                "data", self._clock.mark()
+            )  # The optimizer is hidden too, so only a log ends the step.
 
     def optimizer(self) -> None:
         now = self._clock.mark()
@@ -126,9 +130,9 @@ class Phases:
         self._unseen = None if self._unseen is None else self._unseen + 1
         if self._unseen == _UNSEEN_STEPS and identity.settled().rank == 0:
             logger.warning(
-                "trackmerge: the instrumented model gets gradients, but its forward cannot be seen, so only sync, "
-                "optimizer and step are timed. Pass `instrument` the module that is called, such as the result of "
-                "torch.compile, or time the other phases with `timed`."
+                "trackmerge: the instrumented model gets gradients, but its forward cannot be seen, so some phases "
+                "are missing. Pass `instrument` the module that is called, such as the result of torch.compile, "
+                "or time those phases with `timed`."
             )
 
     def _settle(self, now: Mark) -> None:

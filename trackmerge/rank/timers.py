@@ -71,7 +71,7 @@ class Timers:
         self._laps = self._phases = self._instruments = self._recorder.on_log = None
 
     def timed(self, name: str) -> AbstractContextManager[None]:
-        if "torch._dynamo" in sys.modules and is_compiling():
+        if is_compiling():
             return contextlib.nullcontext()
         if not isinstance(name, str):
             raise TypeError(f"trackmerge: timed takes the name of a phase, not {name!r}")
