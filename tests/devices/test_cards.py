@@ -136,9 +136,14 @@ def test_extra_fields_have_the_units_of_their_names(results):
     assert {name: seen.pop(f"{name}_mib_per_second") for name in links} == pytest.approx(links, rel=0.4)
     assert seen == {
         **USUAL,
-        **{"throttled_power": 1, "throttled_thermal": 1, "throttle_reasons": 0x45},
-        **{"memory_utilization_percent": 12, "memory_clock_mhz": 2619, "power_limit_watts": 700},
-        **{"ecc_corrected_errors": 9, "ecc_uncorrected_errors": 2},
+        "throttled_power": 1,
+        "throttled_thermal": 1,
+        "throttle_reasons": 0x45,
+        "memory_utilization_percent": 12,
+        "memory_clock_mhz": 2619,
+        "power_limit_watts": 700,
+        "ecc_corrected_errors": 9,
+        "ecc_uncorrected_errors": 2,
     }
 
 

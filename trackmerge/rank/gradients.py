@@ -18,7 +18,7 @@ from torch.nn.parameter import is_lazy
 
 from trackmerge.rank.hooks import Hook
 
-_KEPT = 3
+_KEPT = 2
 _MAX_NOTED = 100_000  # A pass may never be declared over, if no hook sees forward or the optimizer.
 # Surveys recur, ever more rarely, since the order changes when layers freeze or thaw.
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 16, 512
@@ -28,7 +28,7 @@ class Gradients:
     def __init__(self, model: torch.nn.Module, ready: Callable[[], None], last: Callable[[], None]) -> None:
         self._model, self._ready, self._last = weakref.ref(model), ready, last
         self._handles: list[Any] = []
-        self._order: list[list[torch.Tensor]] = []  # This pass's parameters so far, by what reported them.
+        self._order: list[list[Any]] = []  # This pass's parameters so far, by what reported them.
         self._final: int | None = None
         self._due, self._surveying = True, False
         self._graph_seen = self._expected = False
@@ -72,7 +72,7 @@ class Gradients:
         parameters = () if model is None else model.parameters()
         return (each for each in parameters if each.requires_grad and not is_lazy(each))
 
-    def _keep(self, order: list[list[torch.Tensor]]) -> None:
+    def _keep(self, order: list[list[Any]]) -> None:
         latest = {id(parameter): parameter for group in reversed(order) for parameter in group}
         self._watch(itertools.islice(latest.values(), _KEPT))
         self._surveying, self._final = False, next(iter(latest))
@@ -86,7 +86,7 @@ class Gradients:
             if parameter.requires_grad and parameter.is_leaf
         ]
 
-    def _passed(self, parameters: list[torch.Tensor], *_: Any) -> None:
+    def _passed(self, parameters: list[Any], *_: Any) -> None:
         if len(self._order) < _MAX_NOTED:
             self._order.append(parameters)
         self._ready()
@@ -97,7 +97,7 @@ class Gradients:
             self._last()
 
 
-def _feeders(outputs: list[Any]) -> Iterator[tuple[Any, list[torch.Tensor]]]:
+def _feeders(outputs: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
     """Each node of the graph that hands gradients to leaf tensors, with those tensors."""
     seen, waiting = set(outputs), list(outputs)
     while waiting:

@@ -32,7 +32,7 @@ class Laps:
         self._counts: dict[object, int] = {}
         self._laps = self._implied = 0
         self._last_logged: int | None = None
-        self._by_framework = False
+        self._by_framework = self._collecting = False
 
     @property
     def counted(self) -> bool:
@@ -88,6 +88,8 @@ class Laps:
     def flush(self, *, patience: float = 0.0, ask_device: bool = True, everything: bool = False) -> None:
         """Records the laps that are over. With `everything`, the current one is."""
         with self._lock:
+            if self._collecting:  # A signal handler has interrupted this very thread.
+                return
             if everything or self._lap.stepped or (self._lap.step is not None and not self._counts):
                 self._end(ask_device)
             deadline = time.monotonic() + patience
@@ -117,14 +119,15 @@ class Laps:
 
     def _collect(self, ask_device: bool = True) -> bool:
         """Says whether nothing is left on the device."""
-        waiting = self._waiting
-        while waiting:
-            if isinstance(entry := waiting[0], Lap):
-                self._axis.add(entry)
-            elif not _add_up(entry, ask_device):
-                return False
-            waiting.popleft()
-        return True
+        waiting, self._collecting = self._waiting, True
+        try:
+            while waiting and (isinstance(entry := waiting[0], Lap) or _add_up(entry, ask_device)):
+                waiting.popleft()
+                if isinstance(entry, Lap):
+                    self._axis.add(entry)
+        finally:
+            self._collecting = False
+        return not waiting
 
     def _record(self, times: dict[str, float], step: int | None, count: int | None) -> None:
         named = {keys.phase(phase): value for phase, value in times.items()}

@@ -92,10 +92,6 @@ class Phases:
     def logged(self) -> None:
         if self.phase == "backward" and self._work_end and self._logged is None:
             self._logged = self._clock.mark()
-        elif self.phase == _UNSEEN and not self._laps.counted:
-            self._turn(
-                "data", self._clock.mark()
-            )  # The optimizer is hidden too, so only a log ends the step.
 
     def optimizer(self) -> None:
         now = self._clock.mark()
