@@ -63,14 +63,14 @@ class Inventory:
         return key.name if key.scope == Scope.USER else keys.yielding(key.name, self._user_names)
 
     def metrics(self) -> list[Metric]:
-        """In the order of the sections, and within one as they were first logged."""
+        """In the order of the sections, and within one by name."""
         templates = {key: list(_templates(key, rank)) for key, rank in self._loggers.items()}
         sizes = Counter(itertools.chain.from_iterable(templates.values()))
         families: dict[tuple[str, ...] | Key, list[Key]] = {}
         for key, own in templates.items():
             families.setdefault(max(own, key=sizes.__getitem__) if own else key, []).append(key)
         metrics = [self._metric(template, family) for template, family in families.items()]
-        return sorted(metrics, key=lambda metric: SECTIONS.index(metric.section))
+        return sorted(metrics, key=_metric_order)
 
     def charts(self) -> list[Chart]:
         members: dict[tuple[bool, str], list[str]] = {}
@@ -165,6 +165,12 @@ def _section(key: Key) -> str:
 
 def _without_aside(name: str) -> str:
     return re.sub(f"^({keys.ASIDE})+", "", name)
+
+
+def _metric_order(metric: Metric) -> tuple[int, bool, str]:
+    """Phases come before rates, and `layer_2` before `layer_10`."""
+    name = re.sub(r"\d+", lambda number: number[0].zfill(12), metric.title)
+    return SECTIONS.index(metric.section), name.startswith("rate/"), name
 
 
 def _member_order(name: str) -> list[int]:

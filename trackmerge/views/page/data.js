@@ -6,9 +6,19 @@ function bytes(text) {
   return decoded.buffer;
 }
 
+// The loops over cells are plain ones, because the typed arrays' own map and filter are many times slower.
 function median(values) {
-  const sorted = Float64Array.from(values).filter(Number.isFinite).sort();
-  return sorted.length ? (sorted[(sorted.length - 1) >> 1] + sorted[sorted.length >> 1]) / 2 : NaN;
+  const finite = new Float64Array(values.length);
+  let count = 0;
+  for (let i = 0; i < values.length; i++) if (Number.isFinite(values[i])) finite[count++] = values[i];
+  const sorted = finite.subarray(0, count).sort();
+  return count ? (sorted[(count - 1) >> 1] + sorted[count >> 1]) / 2 : NaN;
+}
+
+function widened(halves) {
+  const whole = new Uint32Array(halves.length);
+  for (let i = 0; i < halves.length; i++) whole[i] = halves[i] << 16;
+  return whole.buffer;
 }
 
 class Grid {
@@ -25,7 +35,7 @@ class Grid {
   }
 
   decode(text, { rough, scale }) {
-    const buffer = rough ? Uint32Array.from(new Uint16Array(bytes(text)), (half) => half << 16).buffer : bytes(text);
+    const buffer = rough ? widened(new Uint16Array(bytes(text))) : bytes(text);
     const cells = new Float64Array(new Float32Array(buffer)), height = cells.length / this.width;
     for (let i = 0; i < cells.length; i++) cells[i] = (cells[i] + this.base[Math.floor(i / height)]) * scale;
     return cells;
@@ -78,39 +88,58 @@ class Grid {
 // How far each cell is from its column's median, and which members are furthest.
 class Comparison {
   constructor(grid) {
-    const { width, height } = grid;
-    this.values = new Float64Array(width * height).map((_, i) => grid.middle(Math.floor(i / height), i % height));
-    const medians = Array.from({ length: width }, (_, c) => median(this.values.subarray(c * height, (c + 1) * height)));
-    this.differences = this.values.map((value, i) => value - (medians[Math.floor(i / height)] || 0));
-    const sizes = this.differences.map(Math.abs).filter(Number.isFinite).sort();
-    const typical = sizes[sizes.length >> 1] || 0, largest = sizes.at(-1) || 0;
+    const medians = this.compare(grid);
+    this.members = Array.from({ length: grid.height }, (_, member) => this.describe(member, grid));
+    const largest = this.members.reduce((most, one) => Math.max(most, Math.abs(one.peak)), 0);
     // Differences of a few percent stay pale, even where they are the only ones.
     const slight = 0.05 * (median(medians.map(Math.abs)) || 0);
-    this.scale = Math.max(Math.min(largest, 15 * typical || largest), 2 * slight) || 1;
-    const finite = this.values.filter(Number.isFinite).sort();
-    [this.least, this.most] = [finite[0] ?? 0, finite.at(-1) ?? 0];
-    this.members = Array.from({ length: height }, (_, member) => this.describe(member, width, height));
+    // So does jitter that most members have, even if it comes in bursts.
+    const noise = Math.max(15 * this.usual("typical"), 2 * this.usual("jitter"));
+    this.scale = Math.max(Math.min(largest, noise || largest), 2 * slight) || 1;
     this.score(slight);
   }
 
-  describe(member, width, height) {
-    let sum = 0, count = 0, peak = 0, broken = false;
+  // Fills in the cells, and returns the median of each column.
+  compare(grid) {
+    const { width, height } = grid, medians = [];
+    const values = new Float64Array(width * height), differences = new Float64Array(width * height);
+    let least = Infinity, most = -Infinity;
+    for (let column = 0, first = 0; column < width; column++, first += height) {
+      for (let member = 0; member < height; member++) {
+        const value = (values[first + member] = grid.middle(column, member));
+        if (value < least) least = value;
+        if (value > most && value < Infinity) most = value;
+      }
+      medians.push(median(values.subarray(first, first + height)));
+      for (let i = first; i < first + height; i++) differences[i] = values[i] - (medians[column] || 0);
+    }
+    Object.assign(this, { values, differences }, least <= most ? { least, most } : { least: 0, most: 0 });
+    return medians;
+  }
+
+  describe(member, { width, height }) {
+    const room = new Float64Array(width);
+    let count = 0, sum = 0, peak = 0, broken = false;
     for (let column = 0; column < width; column++) {
       const difference = this.differences[column * height + member];
       broken ||= difference === Infinity;
       if (!Number.isFinite(difference)) continue;
+      room[count++] = Math.abs(difference);
       sum += difference;
-      count++;
       if (Math.abs(difference) > Math.abs(peak)) peak = difference;
     }
-    return { member, offset: count ? sum / count : 0, peak, broken };
+    const sizes = room.subarray(0, count).sort(), size = (share) => sizes[Math.floor(share * (count - 1))];
+    return { member, offset: sum / count || 0, peak, broken, typical: size(0.5), jitter: size(0.98) };
+  }
+
+  usual(name) {
+    return median(this.members.map((one) => Math.abs(one[name]))) || 0;
   }
 
   // A score above 1 means far from the others: on average, or in one spike.
   score(slight) {
-    const usual = (name) => median(this.members.map((one) => Math.abs(one[name])));
-    const offsets = Math.max(8 * usual("offset"), usual("peak") / 2, slight, 1e-300);
-    const peaks = Math.max(4 * usual("peak"), 4 * slight, 1e-300);
+    const offsets = Math.max(8 * this.usual("offset"), this.usual("peak") / 2, slight, 1e-300);
+    const peaks = Math.max(4 * this.usual("peak"), 4 * slight, 1e-300);
     const few = this.members.filter((one) => one.broken).length <= this.members.length / 2;
     for (const one of this.members) {
       const steady = Math.abs(one.offset) / offsets, sudden = Math.abs(one.peak) / peaks;

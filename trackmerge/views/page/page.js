@@ -32,7 +32,7 @@ const sight = new IntersectionObserver((changes) => {
     sight.unobserve(target);
     cards.get(target).draw();
   }
-}, { rootMargin: "300px" });
+}, { rootMargin: "100px" });
 
 function redraw() {
   for (const node of cards.keys()) sight.observe(node);
@@ -84,6 +84,7 @@ function showRanks() {
 byId("filter").oninput = ({ target }) => {
   for (const [node, card] of cards) node.hidden = !card.chart.title.toLowerCase().includes(target.value.toLowerCase());
   for (const section of byId("charts").children) section.hidden = !section.querySelector(".card:not([hidden])");
+  redraw();
 };
 byId("pinned").oninput = ({ target }) => {
   page.pinned = new Set((target.value.match(/\d+/g) ?? []).map(Number));
