@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import tempfile
 from pathlib import Path
 
 import click
@@ -10,8 +11,10 @@ import msgspec
 from trackmerge.cli._journal import journal_argument, open_journal
 from trackmerge.cli._progress import digest_of
 from trackmerge.sinks import catalog
-from trackmerge.views.base import reason
+from trackmerge.views.base import Display, reason
 from trackmerge.views.catalog import display_for
+from trackmerge.views.digest import Digest
+from trackmerge.views.report import FILE_NAME, write
 
 
 @click.command()
@@ -26,11 +29,12 @@ def view(folder: Path | None, entity: str | None, project: str | None) -> None:
     """
     attempts = open_journal(folder)
     manifest, run = attempts[-1].manifest(), attempts[-1].folder.parent
-    known = [*manifest.sinks, *attempts[-1].copies()]
+    known = [*manifest.sinks, *attempts[0].copies()]
     addresses = [address for address in known if address.kind in ("mlflow", "wandb")]
     if not addresses:
         raise click.ClickException(f"{run} has no MLflow or W&B run. `trackmerge report` draws its charts.")
-    charts = digest_of(attempts, thin=False).inventory.charts()
+    digest = digest_of(attempts, thin=any(address.kind == "mlflow" for address in addresses))
+    charts = digest.inventory.charts()
     if not charts:
         raise click.ClickException(f"{run} has no values to chart.")
     given = {name: value for name, value in (("entity", entity), ("project", project)) if value}
@@ -40,7 +44,16 @@ def view(folder: Path | None, entity: str | None, project: str | None) -> None:
         try:
             if display := display_for(catalog.reopen(address, manifest, live=False), live=False):
                 click.echo(f"The {address.label} charts are at {display.show(charts, [])}")
+                if address.kind == "mlflow":  # W&B takes a file only from a run that is open.
+                    _attach_report(display, digest)
         except Exception as error:
-            failures.append(f"{address.label} did not get the view ({reason(error)}).")
+            failures.append(f"{address.label} failed ({reason(error)}).")
     if failures:
         raise click.ClickException(" ".join(failures))
+
+
+def _attach_report(display: Display, digest: Digest) -> None:
+    """The run's description links to it, and an outage may have kept it from the run."""
+    with tempfile.TemporaryDirectory() as folder:
+        write(digest, path := Path(folder, FILE_NAME))
+        display.attach(path, last=True)

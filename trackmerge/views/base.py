@@ -25,7 +25,7 @@ class Link(NamedTuple):
 
 
 class Display(Protocol):
-    """Its methods may wait on the network, and are called on one thread."""
+    """Its methods may wait on the network. `show` and `attach` may run at the same time."""
 
     def prepare(self) -> None:
         """Loads what the other methods need, so that a short job does not wait for that at close."""

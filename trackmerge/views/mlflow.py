@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shlex
 from pathlib import Path
@@ -19,7 +20,6 @@ _TAG = "mlflow.sharedViewState."
 _OURS = re.compile(re.escape(_TAG) + r"trackmerge-(\d+)-\w+")
 _DESCRIPTION = "mlflow.note.content"
 _OLD_TAG_LIMIT = 5_000
-_NAMED_VIEWS_SINCE = (3, 18)
 _LOCAL_UI = "http://127.0.0.1:5000"
 
 
@@ -28,6 +28,7 @@ class MlflowDisplay:
         self._destination, self._run = destination, destination.address.run
         self._uri = destination.address.options["uri"]
         self._limit = 20_000
+        self._version: tuple[int, ...] = ()
         self._saved: list[Chart] | None = None
 
     def prepare(self) -> None:
@@ -52,20 +53,19 @@ class MlflowDisplay:
         return self._link(mlflow_state.view_path(experiment, view))
 
     def attach(self, report: Path, *, last: bool) -> None:
+        client = self._destination.client
         import mlflow
 
         # Older clients find a server's artifact store through the global URI. This process is ours alone.
         if mlflow.get_tracking_uri() != self._uri:
             mlflow.set_tracking_uri(self._uri)
-        self._destination.client.log_artifact(self._run, str(report), "trackmerge")
+        client.log_artifact(self._run, str(report), "trackmerge")
 
     def _save(self, info: Any, view: str, charts: list[Chart]) -> None:
         import mlflow
 
-        # Older UIs read the bare state only.
-        named = tuple(map(int, re.findall(r"\d+", mlflow.__version__)[:2])) >= _NAMED_VIEWS_SINCE
-        envelope = {"name": f"Ranks of {info.run_name or self._run}"[:100], "createdAt": info.start_time or 0}
-        value = mlflow_state.encode_view(self._run, charts, self._limit, envelope if named else None)
+        self._version = self._version or ui_version(self._uri)
+        value = mlflow_state.encode_view(info, charts, self._limit, self._version)
         try:
             self._destination.client.set_experiment_tag(info.experiment_id, _TAG + view, value)
         except mlflow.MlflowException as error:
@@ -97,3 +97,18 @@ class MlflowDisplay:
         store = self._uri if scheme in ("", "file", "sqlite") else redact(self._uri)
         allow = "MLFLOW_ALLOW_FILE_STORE=true " if scheme in ("", "file") else ""
         return Link(f"{_LOCAL_UI}/{path}", f"{allow}mlflow ui --backend-store-uri {shlex.quote(store)}")
+
+
+def ui_version(uri: str) -> tuple[int, ...]:
+    """The server's release. Where there is none or it does not say, the client's."""
+    import mlflow
+
+    version = mlflow.__version__
+    if urlsplit(uri).scheme in ("http", "https"):
+        with contextlib.suppress(Exception):  # The client has no public way to ask with its credentials.
+            from mlflow.utils.credentials import get_default_host_creds
+            from mlflow.utils.rest_utils import http_request
+
+            answer = http_request(get_default_host_creds(uri), "/version", "GET").text
+            version = answer if re.match(r"\d+\.\d+", answer) else version
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))

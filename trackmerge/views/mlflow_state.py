@@ -18,20 +18,39 @@ from trackmerge.views.inventory import SECTIONS, Chart, most_telling
 _BEGIN, _END = "<!-- trackmerge -->", "<!-- /trackmerge -->"
 _BLOCK = re.compile(f"{_BEGIN}.*?{_END}\n{{0,2}}", re.DOTALL)
 _DESCRIPTION_LIMITS = (5_000, 8_000)  # Of older servers, and of newer ones.
+_COMPRESSED_SINCE, _NAMED_SINCE = (3, 0), (3, 18)
+# Older UIs crash on a view that lacks these.
+_DEFAULTS: dict[str, Any] = {
+    "orderByKey": "attributes.start_time",
+    "orderByAsc": False,
+    "startTime": "ALL",
+    "lifecycleFilter": "Active",
+    "datasetsFilter": [],
+    "modelVersionFilter": "All Runs",
+    "selectedColumns": [],
+    "runsExpanded": {},
+    "runsPinned": [],
+    "runsHidden": [],
+    "groupsExpanded": {},
+}
 
 
 def view_path(experiment: str, view: str) -> str:
     return f"#/experiments/{experiment}/runs?viewStateShareKey={view}&compareRunsMode=CHART"
 
 
-def encode_view(run: str, charts: list[Chart], limit: int, envelope: dict[str, Any] | None) -> str:
-    """The value of the tag, with as many of the charts as fit in `limit` characters."""
+def encode_view(run: Any, charts: list[Chart], limit: int, version: tuple[int, ...]) -> str:
+    """The tag for a run's `RunInfo`, with as many of the charts as fit in `limit` characters."""
 
     def encoded(count: int) -> str:
-        state = _state(run, most_telling(charts, count), len(charts) - count)
-        packed = zlib.compress(json.dumps(state, separators=(",", ":")).encode(), 9)
-        text = "deflate;" + base64.b64encode(packed).decode()
-        return json.dumps({**envelope, "state": text}) if envelope else text
+        state = _state(run.run_id, most_telling(charts, count), len(charts) - count)
+        text = json.dumps(state, separators=(",", ":"))
+        if version >= _COMPRESSED_SINCE:
+            text = "deflate;" + base64.b64encode(zlib.compress(text.encode(), 9)).decode()
+        if version >= _NAMED_SINCE:
+            name = f"Ranks of {run.run_name or run.run_id}"[:100]
+            text = json.dumps({"name": name, "createdAt": run.start_time or 0, "state": text})
+        return text
 
     count = min(len(charts), limit // 10)
     while len(text := encoded(count)) > limit and count:
@@ -49,6 +68,7 @@ def _state(run: str, charts: list[Chart], left_out: int) -> dict[str, Any]:
         for name in used
     ]
     return {
+        **_DEFAULTS,
         "searchFilter": f"attributes.run_id = '{run}'",
         "runListHidden": True,
         "isAccordionReordered": True,
@@ -69,7 +89,8 @@ def _card(number: int, chart: Chart) -> dict[str, Any]:
         "nodeLevelSystemMetricConfiguration": {"metric": chart.title, "type": "node"},
         "metricKey": chart.series[0],
         "selectedMetricKeys": chart.series,
-        "xAxisKey": "time-relative" if chart.sampled else "step",
+        # Relative time starts anew for each line, which would shift the ranks against each other.
+        "xAxisKey": "time" if chart.sampled else "step",
         "yAxisKey": "metric",
         "scaleType": "linear",
         "lineSmoothness": 0,
@@ -82,7 +103,7 @@ def describe(description: str, experiment: str, run: str, view: str, charts: lis
     theirs = _BLOCK.sub("", description)
     head = (
         f"{_BEGIN}\n\n**[Charts of all ranks]({view_path(experiment, view)})** · "
-        f"[Report](#/experiments/{experiment}/runs/{run}/artifacts/trackmerge/report.html)\n\n"
+        f"[Report](#/experiments/{experiment}/runs/{run}/artifactPath/trackmerge/report.html)\n\n"
     )
     tail = f"{_END}\n\n{theirs}" if theirs else _END
     limit = _DESCRIPTION_LIMITS[len(theirs) > _DESCRIPTION_LIMITS[0]]
@@ -102,7 +123,7 @@ def _metric_link(experiment: str, run: str, chart: Chart) -> str:
         "plot_metric_keys": chart.series,
     }
     query = {name: json.dumps(value, separators=(",", ":")) for name, value in given.items()}
-    query["x_axis"] = "relative" if chart.sampled else "step"
+    query["x_axis"] = "wall" if chart.sampled else "step"
     return f"[{_markdown(chart.title)}](#/metric?{urlencode(query, quote_via=quote, safe='/,')})"
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import logging
 import os
 import shutil
 from pathlib import Path
@@ -30,8 +31,8 @@ class WandbDisplay:
         self._url = ""
 
     def prepare(self) -> None:
-        if not self._options.get("offline"):
-            _library()
+        self._destination.run  # noqa: B018  Two threads must not import W&B at once, and this takes the lock.
+        _library()
 
     def show(self, charts: list[Chart], single_rank_series: list[str]) -> Link:
         panels = {(chart.pattern, self._axis(chart)): chart for chart in most_telling(charts, _MAX_PANELS)}
@@ -43,9 +44,9 @@ class WandbDisplay:
         return Link(self._url)
 
     def attach(self, report: Path, *, last: bool) -> None:
+        run = self._destination.run
         import wandb
 
-        run = self._destination.run
         # W&B would link to a file elsewhere, and an offline run may be synced when the journal is gone.
         copy = Path(run.dir, "trackmerge", report.name)
         copy.parent.mkdir(exist_ok=True)
@@ -107,7 +108,7 @@ class WandbDisplay:
             os.environ["WANDB_API_KEY"] = key
         with contextlib.suppress(AttributeError):  # Or it would print the link at every save.
             wandb.setup()
-            wandb.termsetup(wandb.Settings(silent=True), None)
+            wandb.termsetup(wandb.Settings(silent=True), logging.getLogger("wandb"))
 
     def _hide(self, series: list[str]) -> None:
         for name in series:
