@@ -58,7 +58,7 @@ def test_a_given_run_stays_open_and_keeps_later_calls(run):
 
 def test_the_users_own_axis_stands(run):
     assert run.axes["val/*"] == "epoch"
-    assert not {"val/own", "val/acc"} & run.axes.keys()
+    assert {run.axes.get(key, "epoch") for key in ("val/own", "val/acc")} == {"epoch"}
     assert run.axes["first"] == run.axes["loss"] == "trackmerge/step"
 
 

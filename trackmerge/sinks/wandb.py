@@ -31,8 +31,12 @@ class WandbDestination(Destination):
     @property
     def run(self) -> Any:
         with _loading:
-            if self._run is None:
-                self._run = self._reopen() if self._resume else wandb_private.attach(self.address.run)
+            if self._run is None and self._resume:
+                self._run = self._reopen()
+            elif self._run is None:
+                # An attached run takes its folder from this process, which is ours alone.
+                os.environ["WANDB_DIR"] = self.address.options["folder"]
+                self._run = wandb_private.attach(self.address.run)
         return self._run
 
     def prepare(self) -> None:

@@ -15,7 +15,6 @@ from types import TracebackType
 from typing import Any, Literal
 
 from trackmerge.rank import identity
-from trackmerge.rank.hooks import is_compiling
 from trackmerge.rank.identity import Identity
 from trackmerge.rank.recorder import Recorder
 from trackmerge.rank.timers import Timers
@@ -76,7 +75,7 @@ class Tracker:
         `weight` applies to the mean: a scalar weighs each element, and a 1-D tensor gives one for each.
         Without `step`, a key takes its last step on this rank plus 1, from 0.
         """
-        if "torch._dynamo" in sys.modules and is_compiling():
+        if "torch._dynamo" in sys.modules:
             return self._log_uncompiled(metrics, step, weight, reduce)
         return self._record(metrics, step, weight, reduce)
 
