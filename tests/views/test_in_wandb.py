@@ -1,5 +1,6 @@
 """The W&B view, against wandb-workspaces' own models and a stand-in for the server."""
 
+import os
 import re
 
 import pytest
@@ -41,7 +42,8 @@ def server():
 
 
 def program(rank, name):
-    with trackmerge.wrap(inside.open_wandb, close_timeout=120) as tracker:
+    os.makedirs("elsewhere", exist_ok=True)  # The hub must find the run's own folder.
+    with trackmerge.wrap(lambda: inside.open_wandb(dir="elsewhere"), close_timeout=120) as tracker:
         for step in range(3):
             tracker.log({"loss": rank, name: 1, f"util_{rank}": rank}, step=step)
         if rank == 0:
@@ -74,10 +76,10 @@ def test_runs_share_one_view_and_hide_single_rank_keys_only_where_it_exists(job,
     single = {key for key in logged if re.fullmatch(r"ranks/.*/rank_\d", key)}
     assert hidden(job.wandb()) == single | {"trackmerge/step", "trackmerge/seconds"}
 
-    (job.folder / "wandb").rename(job.folder.with_name(job.folder.name + "-online"))
+    (job.folder / "elsewhere").rename(job.folder.with_name(job.folder.name + "-online"))
     job.run(program, 2, name="later")
     assert hidden(job.wandb()) == {"trackmerge/step", "trackmerge/seconds"}
-    (copy,) = job.folder.glob("wandb/offline-*/files/trackmerge/report.html")
+    (copy,) = job.folder.glob("elsewhere/wandb/offline-*/files/trackmerge/report.html")
     assert '"title":"later"' in copy.read_text()
     assert "trackmerge view" in job.messages()[-1]
 
