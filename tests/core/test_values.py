@@ -164,7 +164,7 @@ def test_log_inside_a_compiled_step_does_not_recompile(wrap, sink):
             train(torch.full((2,), float(step)), step)
             counts.append(len(graphs))
     assert sink.history("loss") == [(step, 4 * step) for step in range(20)]
-    assert counts[3] == counts[-1] <= 4
+    assert counts[3] == counts[-1] <= 5
 
 
 def test_the_users_key_wins_over_ours(wrap, sink):

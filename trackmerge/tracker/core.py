@@ -60,6 +60,8 @@ class Tracker:
         self._watcher: threading.Thread | None = None
         self._stop_watching = threading.Event()
         _known[self._token] = self
+        if "torch._dynamo" in sys.modules:
+            self._hide_log()
 
     def log(
         self,
@@ -76,7 +78,8 @@ class Tracker:
         Without `step`, a key takes its last step on this rank plus 1, from 0.
         """
         if "torch._dynamo" in sys.modules:
-            return self._log_uncompiled(metrics, step, weight, reduce)
+            self._hide_log()
+            return self.log(metrics, step, weight=weight, reduce=reduce)
         return self._record(metrics, step, weight, reduce)
 
     def timed(self, name: str) -> AbstractContextManager[None]:
@@ -249,15 +252,14 @@ class Tracker:
             self._warned = True
             logger.warning("trackmerge: this tracker is closed, so what is logged now is dropped.")
 
-    def _log_uncompiled(self, *call: Any) -> None:
-        """Hides `log` from torch.compile, which would otherwise specialise on its arguments."""
+    def _hide_log(self) -> None:
+        """Hides `log` from torch.compile, which would otherwise trace it and specialise on its arguments."""
+
+        def log(metrics: Any, step: Any = None, *, weight: Any = 1.0, reduce: str = "mean") -> None:
+            self._record(metrics, step, weight, reduce)
+
         if "log" not in vars(self):
-
-            def log(metrics: Any, step: Any = None, *, weight: Any = 1.0, reduce: str = "mean") -> None:
-                self._record(metrics, step, weight, reduce)
-
             vars(self)["log"] = sys.modules["torch"].compiler.disable(log)
-        vars(self)["log"](call[0], call[1], weight=call[2], reduce=call[3])
 
 
 def _arrive(token: str, name: str, packed: list[bytes | str], config: Config, inert: bool) -> Tracker:
