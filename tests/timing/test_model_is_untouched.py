@@ -15,7 +15,7 @@ from tests.timing import models
 def make(layers=2):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(layers)), nn.Dropout(0.2))
-    return model, torch.optim.Adam(model.parameters(), lr=0.1)
+    return model, models.Optimizer(model.parameters(), models.Pauses())
 
 
 def train(model, optimizer, steps=4):
@@ -158,7 +158,7 @@ def test_layers_inside_a_checkpoint_are_part_of_backward(timed_job, reentrant):
 
     job, model = timed_job(), Checkpointed()
     job.timers[0].instrument(model, None)
-    train(model, torch.optim.SGD(model.parameters(), lr=0.1), 6)
+    train(model, models.Optimizer(model.parameters(), models.Pauses()), 6)
     run = job.finish()
     assert min(run.values("time/backward_ms")) >= 20
     assert min(run.values("time/sync_ms")[2:]) < 10

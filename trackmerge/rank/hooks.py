@@ -16,9 +16,9 @@ def is_compiling() -> bool:
         return False
     import torch
 
-    if hasattr(torch.compiler, "is_compiling"):
-        return torch.compiler.is_compiling()
-    return bool(torch._dynamo.is_compiling())  # The only name that torch 2.2 has.
+    if "is_compiling" not in torch.compiler.__all__:  # torch 2.2, which cannot trace `hasattr` either.
+        return bool(torch._dynamo.is_compiling())
+    return torch.compiler.is_compiling()
 
 
 def _call(action: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -33,7 +33,7 @@ class Hook:
     def __call__(self, *arguments: Any) -> Any:
         global _hidden_call
         # Timing inside a graph would break it in two, which `fullgraph=True` forbids.
-        if is_compiling():
+        if is_compiling() or sys.modules["torch"].jit.is_tracing():
             return None
         if _hidden_call is None and "torch._dynamo" in sys.modules:
             # Between the graphs of a compiled call, each function that runs would be compiled in its turn.
