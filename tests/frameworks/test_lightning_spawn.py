@@ -1,5 +1,7 @@
 """`pytorch_lightning` under ddp_spawn and ddp_fork, where each stage has new processes and a copy of the logger."""
 
+import os
+
 import pytest
 
 import trackmerge
@@ -11,8 +13,11 @@ def program(_):
 
     from tests.frameworks import lit
 
+    os.mkdir("elsewhere")
     stock = lit.pl.loggers
-    loggers = trackmerge.wrap([stock.MLFlowLogger(), stock.WandbLogger()], close_timeout=150)
+    loggers = trackmerge.wrap(
+        [stock.MLFlowLogger(), stock.WandbLogger(save_dir="elsewhere")], close_timeout=150
+    )
     model, trainer = lit.Model(), lit.trainer(loggers, devices=2, strategy="ddp_spawn", max_epochs=1)
     loggers[1].tracker.log({"before": 1}, step=0)
     trainer.fit(model)
@@ -36,3 +41,4 @@ def test_fit_and_test_share_one_run(job):
         assert run.values("test/dataloader_idx_0") == [pytest.approx(6.0)]
     forked = read_csv(job.folder / "forked/version_0/metrics.csv")
     assert (forked.values("before"), forked.values("memory_1")) == ([1, 2], [11] * 4)
+    assert [line for line in job.warnings() if "pads" not in line] == []

@@ -6,6 +6,7 @@ other logger gets them through its own `log_metrics`.
 
 from __future__ import annotations
 
+import os
 import re
 import threading
 import time
@@ -63,10 +64,18 @@ def open_target(
 def _beneath(logger: Any, config: Config, current_step: Callable[[], int | None]) -> Target | None:
     kind = family(logger)
     if kind == "WandbLogger" and not logger.experiment.disabled:
-        axis = private.wandb_axis(logger)
-        return WandbTarget(logger.experiment, time.time(), axis=axis, current_step=current_step)
+        return _wandb(logger, current_step)
     if kind == "MLFlowLogger":
         return MlflowTarget(logger, address_of(logger.run_id, private.tracking_uri(logger)))
     if kind == "TensorBoardLogger":
         return TensorBoardTarget(logger.experiment, time.time(), config.sample_interval or 1.0)
     return None
+
+
+def _wandb(logger: Any, current_step: Callable[[], int | None]) -> Target:
+    run = logger.experiment
+    target = WandbTarget(run, time.time(), axis=private.wandb_axis(logger), current_step=current_step)
+    if logger.save_dir and not os.path.isdir(run.dir):
+        # A spawned rank attaches to its launcher's run, and is not told where the files are.
+        target.address.options["folder"] = os.path.abspath(logger.save_dir)
+    return target
