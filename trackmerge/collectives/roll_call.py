@@ -43,18 +43,23 @@ class _RollCall:
         self._round = store.add(f"{self._prefix}/calls/{rank}", 1)
 
     def hold(self, call: str, timeout: float) -> str:
-        store, verdict = self._store, self._key("verdict")
+        store = self._store
         if store.add(self._key("arrived"), 1) == len(self._ranks):
-            store.compare_set(verdict, "", _ALL_HERE)
+            self._propose(_ALL_HERE)
         # A blocking wait would hold up everyone else who uses this client.
-        elif not _poll(lambda: store.check([verdict]), timeout):
-            store.compare_set(verdict, "", self._judge(call, timeout))
-        text: str = store.get(verdict).decode()
+        elif not _poll(lambda: store.add(self._key("proposals"), 0) > 0, timeout):
+            self._propose(self._judge(call, timeout))
+        text: str = store.get(self._key("verdict")).decode()
         if text != _ALL_HERE:
             self._let_others_read()
         elif self._rank == self._ranks[0]:
             self._forget_last_round()
         return text
+
+    def _propose(self, verdict: str) -> None:
+        """The first proposal stands. In torch 2.2 the store has no `check`, and its `compare_set` crashes."""
+        if self._store.add(self._key("proposals"), 1) == 1:
+            self._store.set(self._key("verdict"), verdict)
 
     def _key(self, name: str, rounds_ago: int = 0) -> str:
         return f"{self._prefix}/{self._round - rounds_ago}/{name}"
@@ -77,7 +82,7 @@ class _RollCall:
 
     def _forget_last_round(self) -> None:
         with contextlib.suppress(RuntimeError):  # Not every store can delete.
-            for name in ("arrived", "verdict"):
+            for name in ("arrived", "proposals", "verdict"):
                 self._store.delete_key(self._key(name, rounds_ago=1))
 
 
