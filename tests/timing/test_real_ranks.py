@@ -15,7 +15,7 @@ def program(rank, steps, pauses):
     import contextlib
 
     import torch
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed import fsdp
     from torch.nn.parallel import DistributedDataParallel
 
     from tests.timing import models
@@ -47,15 +47,16 @@ def program(rank, steps, pauses):
 
     def shard(model):
         mesh = dist.device_mesh.init_device_mesh("cpu", (2,))
-        fully_shard(model.body, mesh=mesh)
-        return fully_shard(model, mesh=mesh)
+        fsdp.fully_shard(model.body, mesh=mesh)
+        return fsdp.fully_shard(model, mesh=mesh)
 
     torch.manual_seed(rank)
     run("uneven", models.Pauses(**pauses) if rank else models.Pauses(), with_hook)
     run("no_sync", models.Pauses(data=15, forward=30 * rank), micro_batches=2, no_sync=True)
     run("always_sync", models.Pauses(data=15, forward=40 * rank), micro_batches=2)
     run("buffers", models.Pauses(data=60 * (1 - rank)), norm=True)
-    run("fsdp", models.Pauses(data=60 * rank, optimizer=25), shard)
+    if hasattr(fsdp, "fully_shard"):
+        run("fsdp", models.Pauses(data=60 * rank, optimizer=25), shard)
     dist.destroy_process_group()
 
 
@@ -63,6 +64,11 @@ def program(rank, steps, pauses):
 def ranks(shared_job):
     shared_job.run(program, 2, steps=STEPS, pauses=PAUSES)
     return shared_job
+
+
+def need(job, case):
+    if case == "fsdp" and not inside.told("fsdp-0", job.folder):
+        pytest.skip("this torch has no FSDP2")
 
 
 def measured(job, case, phase, rank):
@@ -76,6 +82,7 @@ def slept(job, case, phase, rank):
 
 def assert_phase(job, case, phase, rank, slack=2):
     """Another process can only lengthen a phase, so the better half of the steps is what the timers did."""
+    need(job, case)
     real = slept(job, case, phase, rank)
     errors = [got - pause for got, pause in zip(measured(job, case, phase, rank), real, strict=True)]
     assert min(errors) >= 0
