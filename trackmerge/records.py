@@ -255,6 +255,7 @@ class Config(msgspec.Struct, frozen=True):
     max_journal_size: int = 10 * 2**30
     instrument: bool = True
     extra_stats: tuple[str, ...] = ()
+    quiet: bool = False  # No setting. `trackmerge doctor` has no use for links to its trial run.
 
 
 class Manifest(msgspec.Struct):

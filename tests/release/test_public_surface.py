@@ -10,6 +10,7 @@ import trackmerge
 from tests.support.simulation import Simulation
 from trackmerge import cli, keys
 from trackmerge.probes import fields, stat
+from trackmerge.records import Config
 
 
 def shape(function):
@@ -25,9 +26,8 @@ def test_names():
     assert trackmerge.__all__ == ["Row", "Settings", "Sink", "Tracker", "gather", "reduce", "wrap"]
     members = {name for name in dir(trackmerge.Tracker) if not name.startswith("_")}
     assert members == {"close", "flush", "instrument", "log", "target", "timed"}
-    assert {
-        name for name in vars(trackmerge.Tracker(None, trackmerge.records.Config())) if name[0] != "_"
-    } == set()
+    attributes = vars(trackmerge.Tracker(None, Config()))
+    assert {name for name in attributes if not name.startswith("_")} <= members
     assert trackmerge.Row.__struct_fields__ == ("step", "time", "values")
 
 

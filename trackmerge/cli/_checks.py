@@ -53,7 +53,13 @@ def reach_hub(config: Config) -> set[int]:
     """Logs through a real hub. On rank 0 it returns the ranks whose value arrived."""
     arrivals = _Arrivals()
     with tempfile.TemporaryDirectory() as folder:
-        changes = {"dir": folder, "disabled": False, "sample_interval": None, "close_timeout": 20.0}
+        changes = {
+            "dir": folder,
+            "disabled": False,
+            "sample_interval": None,
+            "close_timeout": 20.0,
+            "quiet": True,
+        }
         try:
             with Tracker(arrivals, msgspec.structs.replace(config, **changes)) as tracker:
                 tracker.log({f"doctor/{identity.settled().rank}": 1})

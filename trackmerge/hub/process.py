@@ -16,10 +16,10 @@ from trackmerge.hub.server import Hub
 from trackmerge.wire.launch import Launch
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(level: int = logging.INFO) -> None:
     ours = logging.getLogger("trackmerge")
     ours.addHandler(logging.StreamHandler())
-    ours.setLevel(logging.INFO)
+    ours.setLevel(level)
     ours.propagate = False
     logging.raiseExceptions = False  # The job's stderr may close before the hub is done.
 
@@ -31,10 +31,11 @@ def main() -> None:
     with contextlib.suppress(OSError, ValueError):  # Each rank takes a descriptor.
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    log_to_stderr()
     status = 1
     try:
-        Hub(msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Launch)).run()
+        launch = msgspec.msgpack.decode(sys.stdin.buffer.read(), type=Launch)
+        log_to_stderr(logging.WARNING if launch.manifest.config.quiet else logging.INFO)
+        Hub(launch).run()
         status = 0
     except Exception:
         traceback.print_exc()
