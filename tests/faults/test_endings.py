@@ -201,3 +201,21 @@ def test_sync_recovers_a_job_whose_hub_died_with_it(job):
     job.wait([process], check=False)
     job.command("sync")
     assert (job.mlflow().history("loss"), job.mlflow().info.status) == ([(s, s) for s in range(5)], "KILLED")
+
+
+def test_sigterm_ends_a_rank_that_holds_a_lock_which_closing_needs(job):
+    def program(rank):
+        import logging
+        import signal
+
+        class Stuck:
+            def write(self, rows):
+                raise OSError("down")
+
+        logging.basicConfig()
+        trackmerge.wrap(Stuck(), close_timeout=1).log({"loss": 1})
+        with logging.root.handlers[0].lock:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(3600)
+
+    assert job.run(program, check=False) == [-signal.SIGTERM]

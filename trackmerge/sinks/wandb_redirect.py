@@ -102,10 +102,10 @@ class Redirect:
         self._log({self._axis: self._place() if step is None else step, key: value})
 
     def commit(self, **more: Any) -> None:
-        with self._lock:
-            held, self._held = self._held, {}
-            if held:
-                self._log({self._axis: self._held_step, **held}, **more)
+        # No lock: after SIGTERM this runs while the main thread may be stopped inside `log`.
+        held, self._held = self._held, {}
+        if held:
+            self._log({self._axis: self._held_step, **held}, **more)
 
     def _place(self) -> int:
         current = self._current_step() if self._current_step else None

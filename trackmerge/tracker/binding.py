@@ -13,14 +13,13 @@ from trackmerge.rank.sender import Sender
 from trackmerge.rank.values import Observed, Reader, Unreadable, flatten, read_step
 from trackmerge.records import Config, Outcome, Row
 from trackmerge.sinks.base import Target
+from trackmerge.tracker.exits import SIGNAL_FLUSH
 from trackmerge.tracker.lead import Lead
 from trackmerge.tracker.media import is_media
 from trackmerge.tracker.opening import Opened
 from trackmerge.wire.rendezvous import Rendezvous
 
 logger = logging.getLogger(__name__)
-
-_SIGNAL_FLUSH = 5.0  # The user's own handler has a checkpoint to save, so it is not kept waiting for long.
 
 
 class Binding:
@@ -63,7 +62,7 @@ class Binding:
 
     def interrupt(self) -> None:
         """A signal may end the process at any moment, or the job may go on. So: deliver, but stay open."""
-        deadline = time.monotonic() + min(self._config.close_timeout, _SIGNAL_FLUSH)
+        deadline = time.monotonic() + min(self._config.close_timeout, SIGNAL_FLUSH)
         self._sender.push(deadline)
         if self._lead:
             self._lead.drain(deadline, wait=min(1.0, self._config.close_timeout / 3))

@@ -5,18 +5,25 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import functools
 import multiprocessing.util
 import os
 import signal
 import sys
 import threading
+import time
 from types import FrameType
 from typing import Any, Protocol
 
-from trackmerge.records import Outcome
+from trackmerge.records import Config, Outcome
+
+SIGNAL_FLUSH = 5.0  # The user's own handler has a checkpoint to save, so it is not kept waiting for long.
+_GRACE = 2.0
 
 
 class Closable(Protocol):
+    _config: Config
+
     def _shut(self, outcome: Outcome, *, at_exit: bool = False) -> None: ...
     def _interrupt(self) -> None: ...
     def _disown(self) -> None: ...
@@ -139,8 +146,7 @@ class _Termination:
                 continue
             first, self.seen, fatal = not self.seen, True, self._fatal()
             try:
-                for tracker in list(_open) if first or fatal else []:
-                    tracker._shut("killed") if fatal else tracker._interrupt()
+                _wind_up(list(_open) if first or fatal else [], fatal)
             finally:
                 if fatal:
                     _die()
@@ -148,10 +154,19 @@ class _Termination:
         os.close(self._read)
 
 
+def _wind_up(trackers: list[Closable], fatal: bool) -> None:
+    """The signal may have stopped the main thread with any lock in hand, so the wait here has a limit."""
+    workers = []
+    for tracker in trackers:
+        work = functools.partial(tracker._shut, "killed") if fatal else tracker._interrupt
+        timeout = tracker._config.close_timeout if fatal else min(tracker._config.close_timeout, SIGNAL_FLUSH)
+        workers.append((threading.Thread(target=work, daemon=True), time.monotonic() + timeout + _GRACE))
+        workers[-1][0].start()
+    for worker, deadline in workers:
+        worker.join(max(deadline - time.monotonic(), 0))
+
+
 def _die() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
     # Python lets only the main thread change a handler.
     ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(0))
     os.kill(os.getpid(), signal.SIGTERM)
