@@ -12,16 +12,23 @@ from trackmerge.views import report
 from trackmerge.views.digest import Digest
 
 MAX_BYTES, MAX_SECONDS = 15e6, 5.0
+_PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
+
+
+def cpu_of(browser):
+    processes = browser.new_browser_cdp_session().send("SystemInfo.getProcessInfo")["processInfo"]
+    return sum(process["cpuTime"] for process in processes)
 
 
 def seconds_to_open(browser, path):
-    """Until every chart in sight has been drawn."""
+    """Until every chart in sight has been drawn: on the clock, and in CPU time of all the browser's processes."""
     page = new_page(browser)
-    began = time.monotonic()
+    page.evaluate(_PAINTED)  # The browser's own start is not the report's.
+    used, began = cpu_of(browser), time.monotonic()
     page.goto(path.as_uri())
     page.wait_for_selector(".card canvas")
-    page.evaluate("new Promise((done) => requestAnimationFrame(() => setTimeout(done)))")
-    seconds = time.monotonic() - began
+    page.evaluate(_PAINTED)
+    seconds = time.monotonic() - began, cpu_of(browser) - used
     assert not page.errors, page.errors
     page.close()
     return seconds
@@ -44,13 +51,13 @@ def main(arguments=()):
         report.write(digest, path)
         written = time.process_time()
         with chromium() as browser:
-            size, opening = path.stat().st_size, seconds_to_open(browser, path)
+            size, (opening, cpu) = path.stat().st_size, seconds_to_open(browser, path)
     print(f"{options.ranks:,} ranks, {options.steps:,} steps, {options.metrics} metrics")
     print(f"reading {journal_size / 1e6:,.0f} MB of journal: {read - began:.1f} s of CPU")
     print(f"writing the report: {written - read:.2f} s of CPU")
     print(f"peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3:,.0f} MB")
     print(f"size: {size / 1e6:.1f} MB (limit {MAX_BYTES / 1e6:.0f})")
-    print(f"opening in Chromium: {opening:.1f} s (limit {MAX_SECONDS:.0f})")
+    print(f"opening in Chromium: {opening:.1f} s (limit {MAX_SECONDS:.0f}), {cpu:.1f} s of CPU")
     if size > MAX_BYTES or opening > MAX_SECONDS:
         raise SystemExit("The report is over a limit.")
 

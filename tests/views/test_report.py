@@ -117,7 +117,7 @@ def test_names_stay_text_and_findings_come_first(show, tmp_path):
     chart = card(page, HOSTILE)
     assert page.inner_text(".finding pre") == f"  File {HOSTILE}\n    sleep(9)"
     assert page.locator(".finding").bounding_box()["y"] < chart.bounding_box()["y"]
-    assert page.locator("tr.trouble td").all_inner_texts() == ["1", "0", HOSTILE, "GPU 1", "0", "closed"]
+    assert page.locator("tr.trouble td").all_text_contents() == ["1", "0", HOSTILE, "GPU 1", "0", "closed"]
     assert page.locator("img").count() == 0
 
 
