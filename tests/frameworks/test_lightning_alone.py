@@ -81,7 +81,7 @@ def test_logger_set_after_the_trainer_was_made_is_timed_too(folder):
     trainer.logger = trackmerge.wrap(CSVLogger("."))
     trainer.fit(lit.Model(0.02))
     run = written(folder)
-    assert [step for step, _ in run.history("time/forward_ms")] == [step for step, _ in run.history("loss")]
+    assert dict(run.history("time/forward_ms")).keys() == dict(run.history("loss")).keys() == {0, 1}
     assert min(run.values("time/forward_ms")) >= 40
     assert run.values("val@1") == [pytest.approx(3.0)]
     assert not [key for key in run.keys if key.startswith("ranks/")]

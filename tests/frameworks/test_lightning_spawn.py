@@ -31,8 +31,9 @@ def program(_):
     trainer.fit(lit.Model())
 
 
+@pytest.mark.timeout(600)  # Five processes import Lightning, MLflow and W&B.
 def test_fit_and_test_share_one_run(job):
-    job.with_mlflow().run(program, env={"LIGHTNING_PACKAGE": "pytorch_lightning"})
+    job.wait(job.with_mlflow().start(program, env={"LIGHTNING_PACKAGE": "pytorch_lightning"}), timeout=500)
     mlflow, wandb = job.mlflow(), job.wandb()
     assert (wandb.values("before"), mlflow.info.status, len(wandb.ids)) == ([1], "FINISHED", 1)
     assert mlflow.values("val1") == wandb.values("val@1") == [pytest.approx(3.0)]
