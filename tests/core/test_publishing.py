@@ -86,6 +86,19 @@ def test_a_late_value_corrects_its_point(tmp_path):
     assert int(corrected * 1000) > int(first * 1000)
 
 
+def test_points_that_were_logged_within_a_millisecond_keep_their_order_in_time(tmp_path):
+    job = Simulation(tmp_path, 1)
+    job.ranks[0].log({"other": 0}, 0)
+    logged = [(step, epoch) for epoch in range(3) for step in (0, 1, 2, 1)]
+    for step, epoch in logged:
+        job.now += 0.0003
+        job.ranks[0].log({"loss": epoch}, step)
+    points = job.close().points["loss"]
+    assert [
+        point[:2] for point in sorted(points, key=lambda point: (int(point[2] * 1000), point[0]))
+    ] == logged
+
+
 def test_validation_batches_far_apart_make_one_point(tmp_path):
     job = Simulation(tmp_path, 2)
     for value in (1, 2, 6):

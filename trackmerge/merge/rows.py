@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -10,12 +9,8 @@ import numpy as np
 from trackmerge import keys
 from trackmerge.merge.budget import Budget, Piece
 from trackmerge.merge.merger import Previous
+from trackmerge.merge.packer import TICK, Packer
 from trackmerge.records import RANK_MASK, Config, Key, Op, Points, Row, Scope, Table
-
-_ROW_SPAN = 0.25  # Values of one step that were logged this close together share a row, and its time.
-# MLflow tells two points at one step apart only by their millisecond.
-_TICK = 0.00101
-_REMEMBERED_STEPS = 4_096
 
 
 class RowMaker:
@@ -25,7 +20,7 @@ class RowMaker:
         self._user_names: set[str] = set()
         self._wanted: dict[Key, bool] = {}
         self._curves: list[Piece] = []
-        self._last_times: dict[int, float] = {}
+        self._packer = Packer()
 
     def reserve(self, name: str) -> None:
         """The user logs this name, so none of our series may have it."""
@@ -42,7 +37,7 @@ class RowMaker:
                 key = key._replace(name=self._ours(key.name))
             if key.sampled:
                 step, time = None, slot / 1000
-            time += revision * _TICK
+            time += revision * TICK
             if not key.sampled:
                 if key.op != Op.SHARE:
                     self._curves.append(Piece(step, time, (visit, revision), {key.name: value}))
@@ -73,30 +68,8 @@ class RowMaker:
         self._curves.append(Piece(step or 0, wall, (0, 0), {self._ours(name): float(value)}))
 
     def take(self, now: float, *, closing: bool = False) -> list[Row]:
-        pieces = self._curves + self.budget.take(now, closing=closing)
-        self._curves = []
-        rows: list[Row] = []
-        current: dict[tuple[int | None, int], Row] = {}
-        for step, time, turn, values in sorted(pieces, key=lambda piece: (piece.time, piece.turn)):
-            row = current.get((step, turn[1]))
-            span = 0.0 if step is None else _ROW_SPAN
-            if row is None or time - row.time > span or not row.values.keys().isdisjoint(values):
-                row = current[step, turn[1]] = Row(step, time, {})
-                rows.append(row)
-            row.values.update(values)
-        self._separate(rows)
-        return rows
-
-    def _separate(self, rows: list[Row]) -> None:
-        for row in rows:
-            if row.step is not None:
-                last = self._last_times.pop(row.step, None)
-                if last is not None and last - 5 < row.time < last + _TICK:
-                    row.time = last + _TICK
-                self._last_times[row.step] = row.time
-        excess = len(self._last_times) - _REMEMBERED_STEPS
-        for step in list(itertools.islice(self._last_times, max(excess, 0))):
-            del self._last_times[step]
+        curves, self._curves = self._curves, []
+        return self._packer.pack(curves, self.budget.take(now, closing=closing))
 
     def _ours(self, name: str) -> str:
         return keys.yielding(name, self._user_names)
