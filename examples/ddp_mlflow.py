@@ -4,6 +4,7 @@ Run it with `python examples/ddp_mlflow.py`. It needs no account and no network,
 """
 
 import os
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -79,7 +80,8 @@ def show_results():
     journals = Path(trackmerge.Settings().dir).absolute()
     print(f"\nReport: {journals / run.info.run_id / 'report.html'}")
     print(f"Charts: {sys.executable} -m mlflow ui --backend-store-uri {STORE}")
-    print(f"        then http://127.0.0.1:5000/#/experiments/{experiment}/runs/{run.info.run_id}")
+    first_link = re.search(r"\]\((#/.*?)\)", run.data.tags["mlflow.note.content"])[1]  # In the description.
+    print(f"        then http://127.0.0.1:5000/{first_link}")
 
 
 if __name__ == "__main__":

@@ -275,18 +275,18 @@ class Visits:
     never repeats, and two visits never share a number.
     """
 
-    __slots__ = ("_floor", "_highest", "_length", "_runs", "_start", "_stride", "_top")
+    __slots__ = ("_floor", "_length", "_runs", "_start", "_stride", "_top", "highest")
     _MAX_RUNS = 256
 
     def __init__(self) -> None:
         self._runs: dict[range, int] = {}
         self._start = self._length = self._top = 0
         self._stride = 1
-        self._highest = -(2**64)
+        self.highest = -(2**64)
         self._floor = (range(0), 0)
 
     def count(self, slot: int) -> int:
-        if slot > self._highest:
+        if slot > self.highest:
             return 0
         span, level = self._floor
         earlier = sum(times for run, times in self._runs.items() if slot in run)
@@ -294,8 +294,8 @@ class Visits:
 
     def add(self, slot: int) -> int:
         """Records a visit, and returns how many came before it."""
-        if slot > self._highest:
-            self._highest, before = slot, 0
+        if slot > self.highest:
+            self.highest, before = slot, 0
         else:
             before = self.count(slot)
             self._top = max(self._top, before)
@@ -309,14 +309,14 @@ class Visits:
 
     def dump(self) -> list[int]:
         span, level = self._floor
-        head = [self._start, self._stride, self._length, self._top, max(self._highest, -(2**63))]
+        head = [self._start, self._stride, self._length, self._top, max(self.highest, -(2**63))]
         runs = [n for run, times in self._runs.items() for n in (run.start, run[-1], run.step, times)]
         return [*head, span.start, span.stop - 1, level, *runs]
 
     @classmethod
     def load(cls, numbers: list[int]) -> Visits:
         self = cls()
-        self._start, self._stride, self._length, self._top, self._highest, low, high, level = numbers[:8]
+        self._start, self._stride, self._length, self._top, self.highest, low, high, level = numbers[:8]
         self._floor = (range(low, high + 1), level)
         for index in range(8, len(numbers), 4):
             first, last, stride, times = numbers[index : index + 4]

@@ -6,7 +6,7 @@ import sys
 RUNS = {
     "calls": [[]],
     "training": [[]],
-    "scale": [["--ranks", str(ranks), "--seconds", "60", "--json"] for ranks in (8, 64, 256, 1024, 4096)],
+    "scale": [["--ranks", str(ranks), "--seconds", "40", "--json"] for ranks in (8, 64, 256, 1024, 4096)],
     "endurance": [[]],
     "storage": [[]],
     "stragglers": [[]],

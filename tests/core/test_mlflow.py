@@ -19,6 +19,7 @@ def test_file_store_keeps_keys_that_are_prefixes_of_each_other(job):
     def program(rank, odd):
         with trackmerge.wrap(inside.open_mlflow) as tracker:
             tracker.log({"loss": 1 + 2 * rank, "loss/aux": 5, "note": "text"}, step=0)
+            tracker.log({"note": "more"})
             tracker.log({key: 100 + index for index, key in enumerate(odd)}, step=0)
 
     uri = job.env["MLFLOW_TRACKING_URI"] = f"file://{job.folder}/store"
@@ -30,7 +31,10 @@ def test_file_store_keeps_keys_that_are_prefixes_of_each_other(job):
     assert [run.values(key) for key in run.keys if key.startswith("loss-")] == [[5]]
     merged = [run.values(key) for key in run.keys if not key.startswith(("ranks/", "system/", "loss"))]
     assert sorted(merged) == [[100 + index] for index in range(len(ODD_KEYS))]
-    assert [path.read_text() for path in job.folder.glob("store/*/*/artifacts/text/note/*")] == ["text"]
+    assert [path.read_text() for path in sorted(job.folder.glob("store/*/*/artifacts/text/note/*"))] == [
+        "text",
+        "more",
+    ]
     assert job.warnings() == []
 
 

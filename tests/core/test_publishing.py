@@ -148,6 +148,23 @@ def test_a_value_past_the_horizon_is_counted_not_published_alone(tmp_path):
     assert run.values("health/dropped_values") == [1]
 
 
+def test_irregular_steps_of_a_lagging_rank_are_not_taken_for_late_ones(tmp_path):
+    job = Simulation(tmp_path, 2)
+    for rank in job.ranks:
+        for index in range(1_000):
+            rank.log({"return": 1}, 2 * index**2 + rank.number)
+        job.advance(15)
+    assert len(job.close().history("return")) == 2_000
+
+
+def test_a_wide_call_after_many_narrow_ones_finds_room(tmp_path):
+    job = Simulation(tmp_path, 1)
+    for _ in range(10_000):
+        job.ranks[0].log({"narrow": 1}, 0)
+    job.ranks[0].log({f"class/{index}": 1 for index in range(1_000)}, 0)
+    assert len(job.close().keys) == 1_001
+
+
 def test_per_rank_series_follow_the_settings(tmp_path):
     def keys(name, **settings):
         job = Simulation(tmp_path / name, 3, **settings)

@@ -1,5 +1,7 @@
 """The user's W&B run stays theirs."""
 
+import os
+
 import pytest
 
 import trackmerge
@@ -30,7 +32,7 @@ def own_calls(rank):
     )
     tracker.close()
     if rank == 0:
-        run.log({"after": 1}, step=10)
+        run.log({"after": 1}, step=10, commit=False)
         run.finish()
 
 
@@ -102,6 +104,33 @@ def test_an_uncaught_error_keeps_its_exit_code_in_wandb(job):
     assert job.run(program, check=False) == [1]
     assert job.wandb().history("loss") == [(0, 1)]
     assert job.wandb().exit_codes == [1]
+
+
+def test_a_lone_process_is_hooked_before_its_first_log(job):
+    def program(rank):
+        import wandb
+
+        with trackmerge.wrap(inside.open_wandb()):
+            wandb.log({"early": 1}, step=4)
+            wandb.finish()
+        with trackmerge.wrap(inside.open_wandb()) as tracker:
+            wandb.define_metric("val/*", step_metric="epoch")
+            tracker.log({"val/acc": 1, "epoch": 0})
+            wandb.finish()
+
+    job.run(program)
+    assert job.wandb().history("early") == [(4, 1)]
+    assert job.wandb().values("val/acc") == [1] and job.wandb().axes.get("val/acc", "epoch") == "epoch"
+
+
+def test_sigterm_keeps_the_last_rows_of_a_given_run(job):
+    def program(rank):
+        trackmerge.wrap(inside.open_wandb()).log({"loss": 1})
+        os.kill(os.getpid(), 15)
+        inside.hear("never")
+
+    assert job.run(program, check=False) == [-15]
+    assert job.wandb().history("loss") == [(0, 1)]
 
 
 def test_definitions_made_before_wrap_are_noticed(job):

@@ -72,6 +72,19 @@ def test_two_torchrun_nodes_lose_nothing_in_a_cut(job, namespaces):
     assert job.warnings() == []
 
 
+def test_nodes_that_count_restarts_differently_still_meet(job):
+    def program(rank):
+        dist = inside.group()
+        with trackmerge.wrap(inside.FileSink()) as tracker:
+            tracker.log({"loss": rank})
+        dist.barrier()
+
+    for rank in (0, 1):
+        (job.folder / f"tmp{rank}").mkdir()
+    job.run(program, 2, env=lambda r: {"TORCHELASTIC_RESTART_COUNT": r, "TMPDIR": job.folder / f"tmp{r}"})
+    assert job.sink().history("loss") == [(0, 0.5)]
+
+
 def test_a_wrong_clock_does_not_shift_samples(job):
     def program(rank):
         clock = time.time

@@ -1,6 +1,7 @@
 """A later attempt continues the run, and merges with nothing from the earlier one."""
 
 import os
+import sys
 
 import trackmerge
 from tests.support import inside
@@ -33,7 +34,7 @@ def test_an_elastic_restart_reopens_the_same_run(job):
         tracker.flush()
         if attempt == 0:
             inside.until(lambda: sink.history("loss"))
-            os._exit(1) if rank else inside.hear("never")
+            inside.hear("never") if rank else sys.exit(1)
 
     job.with_mlflow().run(program, 2, torchrun=["--max-restarts=1"])
     assert job.mlflow().history("loss") == job.wandb().history("loss") == [(0, 0.5), (0, 10.5)]

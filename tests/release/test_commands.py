@@ -19,6 +19,7 @@ def test_the_demo_trains_and_ends_with_the_report_and_the_charts(job):
     assert f"{run.values('ranks/train/loss/rank_1')[-1]:.4g}" in output
     report, charts = output.splitlines()[-3:-1]
     assert Path(report.removeprefix("Report: ")).is_file()
+    assert "viewStateShareKey" in output.splitlines()[-1]
     assert "mlflow ui --backend-store-uri sqlite:///" in charts
 
 

@@ -48,6 +48,9 @@ class Merger:
         self._open: dict[int, Cells] = {}
         self._pending: dict[Place, _Point] = {}
         self._history: OrderedDict[Place, _Point] = OrderedDict()
+        self._forgotten: dict[
+            int, tuple[int, int]
+        ] = {}  # For each key, the slots that have left the history.
         self._pending_bytes = self._history_bytes = 0
         self._horizon = 32 * 2**20 + 2**16 * len(roster.ranks)
 
@@ -97,7 +100,8 @@ class Merger:
 
     def load_visits(self, dumped: list[tuple[Key, list[int]]]) -> None:
         for key, numbers in dumped:
-            self._visits[self.number(key)] = Visits.load(numbers)
+            visits = self._visits[self.number(key)] = Visits.load(numbers)
+            self._forgotten[self.number(key)] = (-(2**63), visits.highest)
 
     def restore(self, points: Points) -> None:
         """Takes back points that an earlier hub published, so that they are not published twice."""
@@ -144,7 +148,7 @@ class Merger:
         point = self._pending.get(place)
         if point is None:
             point = self._recall(place)
-            if point is None and self._visits[place[0]].count(place[2]) > place[1]:
+            if point is None and self._is_past_horizon(place):
                 self.dropped += len(chunk) // SHARE.itemsize
                 return
             point = self._pending[place] = point or _Point(step, time, now)
@@ -155,6 +159,11 @@ class Merger:
         if point.revision < 0:
             point.time = min(point.time, time)
         self._pending_bytes += len(chunk)
+
+    def _is_past_horizon(self, place: Place) -> bool:
+        key, visit, slot = place
+        lowest, highest = self._forgotten.get(key, (0, -1))
+        return lowest <= slot <= highest and self._visits[key].count(slot) > visit
 
     def _ready(self) -> list[Place]:
         expected, caught_up = self._roster.expected(), self._roster.caught_up()
@@ -223,7 +232,10 @@ class Merger:
         self._history[place] = point
         self._history_bytes += len(point.published) + _POINT_OVERHEAD
         while self._history_bytes > self._horizon:
-            self._history_bytes -= len(self._history.popitem(last=False)[1].published) + _POINT_OVERHEAD
+            (key, _, slot), oldest = self._history.popitem(last=False)
+            self._history_bytes -= len(oldest.published) + _POINT_OVERHEAD
+            lowest, highest = self._forgotten.get(key, (slot, slot))
+            self._forgotten[key] = (min(lowest, slot), max(highest, slot))
 
     def _recall(self, place: Place) -> _Point | None:
         point = self._history.pop(place, None)

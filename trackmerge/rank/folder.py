@@ -59,7 +59,7 @@ class Folder:
             call = calls[0]
             if call[6] and not all(copy.landed() for copy in call[6]):
                 break
-            calls.popleft()
+            self._recorder.take()
             budget -= len(call[3]) + 1
             if call[2] is None:
                 self.seal()
@@ -73,7 +73,7 @@ class Folder:
         calls = self._recorder.calls
         while calls:
             if not self.fold() and calls:
-                self._outbox.drop(len(calls.popleft()[3]), "a GPU did not deliver them in time")
+                self._outbox.drop(len(self._recorder.take()[3]), "a GPU did not deliver them in time")
 
     def seal(self) -> None:
         for series in self._series.values():

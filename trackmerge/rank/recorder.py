@@ -25,6 +25,7 @@ _PLAIN = frozenset((float, int, bool))
 _NUMBERS = _PLAIN | {np.float64, np.float32, np.int64, np.int32}
 _INFINITY = math.inf
 _is_cpu = attrgetter("is_cpu")
+_CALL_COST = 4  # What a call takes in memory, counted in values.
 _MAX_LAYOUTS = 1_000
 _MAX_WARNINGS = 100
 
@@ -66,6 +67,7 @@ class Recorder:
         # Offered each value that is no number. Says whether it has been dealt with.
         self.pass_through: Callable[[str, Any, int | None], bool] = lambda key, value, step: False
         self._limit = limit
+        self._added = self._taken = 0  # In values. Each has one writing thread.
         self._layouts: dict[object, Layout] = {}
         self._warned: set[str] = set()
 
@@ -114,9 +116,10 @@ class Recorder:
         layout = self._layout((op, scope, names), names, scope, op)
         if remember_as and names == tuple(metrics):
             self._layouts[remember_as, names] = layout
-        copies = STAGING.copy(reader.waiting) if reader.waiting and self._has_room(len(names)) else None
-        if reader.waiting and copies is None:
-            return self._overflow(len(names))
+        if reader.waiting and self._added - self._taken >= self._limit:
+            self.dropped += len(names)
+            return None
+        copies = STAGING.copy(reader.waiting) if reader.waiting else None
         return self._append(
             step, layout, tuple(read.values()), reader.weight, whole, copies, scope == Scope.USER
         )
@@ -126,13 +129,20 @@ class Recorder:
         names = tuple(times)
         layout = self._layout((Op.MEAN, Scope.DERIVED, names), names, Scope.DERIVED, Op.MEAN)
         place = step if count is None else Counted(count, step)
-        if self._has_room(len(names)):
-            self.calls.append((time.time(), place, layout, tuple(times.values()), 1.0, True, None))
-        else:
-            self._overflow(len(names))
+        self._queue((time.time(), place, layout, tuple(times.values()), 1.0, True, None))
 
     def flush(self) -> None:
+        self._added += _CALL_COST
         self.calls.append((time.time(), None, None, (), 1.0, False, None))
+
+    def take(self) -> Call:
+        call = self.calls.popleft()
+        self._taken += len(call[3]) + _CALL_COST
+        return call
+
+    def clear(self) -> None:
+        self.calls.clear()
+        self._taken = self._added
 
     def skip(self, name: str, reason: str) -> None:
         if name not in self._warned and len(self._warned) < _MAX_WARNINGS:
@@ -150,21 +160,20 @@ class Recorder:
         by_user: bool = True,
     ) -> None:
         now = self.progressed = time.time()
-        if copies or len(self.calls) * (len(values) + 4) < self._limit:  # _has_room, without the call.
-            self.calls.append((now, step, layout, values, weight, whole, copies))
-        else:
-            self._overflow(len(values))
+        self._queue((now, step, layout, values, weight, whole, copies))
         if self.devices_due:
             self.devices_due = False
             self.devices.note()
         if self.on_log and by_user:
             self.on_log(step)
 
-    def _has_room(self, width: int) -> bool:
-        return len(self.calls) * (width + 4) < self._limit
-
-    def _overflow(self, count: int) -> None:
-        self.dropped += count
+    def _queue(self, call: Call) -> None:
+        # A call with copies had room when they were queued, and they must be read to free their memory.
+        if self._added - self._taken < self._limit or call[6]:
+            self._added += len(call[3]) + _CALL_COST
+            self.calls.append(call)
+        else:
+            self.dropped += len(call[3])
 
     def _layout(self, identity: object, names: tuple[str, ...], scope: Scope, op: Op) -> Layout:
         if identity not in self._layouts and len(self._layouts) >= _MAX_LAYOUTS:

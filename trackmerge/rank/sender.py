@@ -63,6 +63,10 @@ class Sender:
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="trackmerge-sender", daemon=True)
 
+    @property
+    def found_hub(self) -> bool:
+        return self._locate is None
+
     def start(self) -> None:
         self._sampler.start()
         self._thread.start()
@@ -95,7 +99,7 @@ class Sender:
         left += (
             len(self._folder.open_cells()) if self._caught_up < self._sequence and not self._hub_ended else 0
         )
-        self._recorder.calls.clear()
+        self._recorder.clear()
         if left and not self._complete:
             self._report_loss(left)
 
@@ -217,7 +221,7 @@ class Sender:
         self._outbox = Outbox(self._who.rank, 0)
         while True:
             while self._recorder.calls:
-                self._unsent += len(self._recorder.calls.popleft()[3])
+                self._unsent += len(self._recorder.take()[3])
             if self._closing or self._stopping:
                 return
             if self._unsent and not self._warned:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from trackmerge.records import Address, Manifest
+from trackmerge.records import Address, Manifest, Outcome
 from trackmerge.sinks import mlflow, wandb_private
 from trackmerge.sinks.base import Destination, Sink, Target, sink_target
 from trackmerge.sinks.tensorboard import TensorBoardDestination, TensorBoardTarget
@@ -72,6 +74,17 @@ def target_for(thing: Any, started: float, interval: float) -> Target | None:
     if kind == "tensorboard":
         return TensorBoardTarget(thing, started, interval)
     return sink_target(thing) if kind == "sink" else thing
+
+
+def watch_early(given: Any, on_finish: Callable[[Target, Outcome], None]) -> Any:
+    """`given`, with each W&B run as a target that is watched already. The user may use it before they log."""
+    if is_list(given):
+        watched = [watch_early(item, on_finish) for item in given]
+        return given if all(new is old for new, old in zip(watched, given, strict=True)) else watched
+    if _kind(given) != "wandb" or not (target := target_for(given, 0.0, 1.0)):
+        return given
+    target.watch(functools.partial(on_finish, target))
+    return target
 
 
 def portable(thing: Any) -> Any:

@@ -120,16 +120,19 @@ class WandbTarget(Target):
         super().__init__(run, address)
         self._redirect = Redirect(run, axis, current_step, self._keep)
         self._unhook: Callable[[], None] = lambda: None
-        self._finished = False
+        self._finished = self._watched = False
 
     def watch(self, on_finish: Callable[[Outcome], None]) -> None:
         def finishing(exit_code: int | None = None) -> None:
+            self._redirect.commit()
             if not self._finished:
                 self._finished = True
-                self._redirect.commit()
                 on_finish("failed" if exit_code else "finished")
 
-        self._redirect.install()
+        if not self._watched:
+            self._watched = True
+            self._redirect.install()
+        self._unhook()
         self._unhook = wandb_private.before_finish(self.wrapped, finishing)
 
     def takes(self, value: object) -> bool:
@@ -145,7 +148,6 @@ class WandbTarget(Target):
         if self._finished:
             return
         self._finished = True
-        self._unhook()
         # The redirect stays: W&B's counter is far ahead by now, so a later `step=` would be discarded.
         self._redirect.commit()
         # At exit W&B's own hook follows, and it alone knows the exit code.

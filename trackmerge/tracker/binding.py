@@ -14,7 +14,7 @@ from trackmerge.rank.values import Observed, Reader, Unreadable, flatten, read_s
 from trackmerge.records import Config, Outcome, Row
 from trackmerge.sinks.base import Target
 from trackmerge.tracker.exits import SIGNAL_FLUSH
-from trackmerge.tracker.lead import Lead
+from trackmerge.tracker.lead import WAIT_AFTER_FAILURE, Lead
 from trackmerge.tracker.media import is_media
 from trackmerge.tracker.opening import Opened
 from trackmerge.wire.rendezvous import Rendezvous
@@ -82,6 +82,8 @@ class Binding:
         except BaseException:
             self._sender.end_close(0.0)
             raise
+        if outcome != "finished" and not self._sender.found_hub:  # Rank 0 may have failed before it had one.
+            deadline = min(deadline, time.monotonic() + WAIT_AFTER_FAILURE)
         self._sender.end_close(0.0 if self._lead else deadline)
         if self._lead and progress:
             self._lead.release(outcome, progress, at_exit)

@@ -136,6 +136,7 @@ class Tracker:
         if identity.current():
             self._bind()
         elif not self._config.disabled:
+            self._given = catalog.watch_early(self._given, self._on_finish)
             self._watcher = threading.Thread(
                 target=self._watch_for_group,
                 args=(threading.get_ident(),),
@@ -143,6 +144,7 @@ class Tracker:
                 daemon=True,
             )
             self._watcher.start()
+            exits.watch_signals()  # Only the main thread can, and the watcher may be the one to bind.
             exits.add(self)
 
     def _bind(self, who: Identity | None = None, training_thread: int | None = None) -> None:
@@ -224,6 +226,7 @@ class Tracker:
             self._binding.disown()
 
     def _on_finish(self, target: Target, outcome: Outcome) -> None:
+        self._bind()
         binding = self._binding
         if not isinstance(binding, Binding) or not binding.opened or self._state != "open":
             return

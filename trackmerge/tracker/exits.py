@@ -40,11 +40,16 @@ def outcome_of(error: BaseException | None) -> Outcome:
         return "killed"
     if (
         error is None
-        or isinstance(error, GeneratorExit)
+        or isinstance(error, GeneratorExit | StopIteration)
         or (isinstance(error, SystemExit) and not error.code)
     ):
         return "finished"
     return "failed"
+
+
+def dying() -> bool:
+    """A signal will end the process as soon as the trackers have closed, and no exit hook will run."""
+    return _termination is not None and _termination.seen and _termination.fatal()
 
 
 def add(tracker: Closable) -> None:
@@ -124,7 +129,7 @@ class _Termination:
         self._write = -1
         return True
 
-    def _fatal(self) -> bool:
+    def fatal(self) -> bool:
         """Without us, the signal would have ended the process."""
         return self._previous == signal.SIG_DFL and signal.getsignal(signal.SIGTERM) is self._handler
 
@@ -135,7 +140,7 @@ class _Termination:
             # If this very thread was closing, it must get on with that, and the watcher waits for it.
             if threading.get_ident() not in closing_threads:
                 self._handled.wait()
-        elif self._fatal():
+        elif self.fatal():
             _die()
         if callable(self._previous):
             self._previous(number, frame)
@@ -144,7 +149,7 @@ class _Termination:
         while numbers := os.read(self._read, 64):
             if signal.SIGTERM not in numbers or signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
                 continue
-            first, self.seen, fatal = not self.seen, True, self._fatal()
+            first, self.seen, fatal = not self.seen, True, self.fatal()
             try:
                 _wind_up(list(_open) if first or fatal else [], fatal)
             finally:

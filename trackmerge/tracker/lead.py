@@ -18,6 +18,7 @@ from pathlib import Path
 from trackmerge.records import Config, Manifest, Outcome, Page, Standing
 from trackmerge.sinks.base import Target
 from trackmerge.sinks.forwarder import Forwarder
+from trackmerge.tracker import exits
 from trackmerge.tracker.media import Media
 from trackmerge.tracker.opening import Opened
 from trackmerge.wire import messages
@@ -32,7 +33,7 @@ _SUPERVISE_INTERVAL = 0.2
 _MARGIN = 0.2  # The hub's deadline is this much earlier than ours, so that it can say what is unsent.
 _EXIT_GRACE = 1.0
 _DELIVERY_RESERVE = 5.0
-_WAIT_AFTER_FAILURE = 5.0
+WAIT_AFTER_FAILURE = 5.0
 
 
 class Lead:
@@ -76,7 +77,7 @@ class Lead:
         """How much of the close timeout may go on the other ranks. The rest is for delivery."""
         timeout = self._config.close_timeout
         wait = timeout - min(timeout / 3, _DELIVERY_RESERVE)
-        return wait if outcome == "finished" else min(wait, _WAIT_AFTER_FAILURE)
+        return wait if outcome == "finished" else min(wait, WAIT_AFTER_FAILURE)
 
     def close(self, outcome: Outcome, deadline: float, longest_wait: float | None) -> Progress:
         began = deadline - self._config.close_timeout
@@ -101,11 +102,13 @@ class Lead:
 
     def release(self, outcome: Outcome, progress: Progress, at_exit: bool) -> None:
         for number, target in enumerate(self.opened.targets):
+            # W&B's service dies with this process, and stores its last rows only if the run is finished.
+            target.address.owned |= target.address.kind == "wandb" and exits.dying()
             try:
                 target.release(outcome, reachable=number in progress.ended, at_exit=at_exit)
             except Exception as error:
                 logger.warning("trackmerge: %s could not be closed: %r", target.address.label, error)
-        if outcome == "finished":
+        if outcome == "finished" and not at_exit:  # At exit, `sys.exit(1)` looks like success.
             self.opened.forget()
 
     def withdraw(self) -> None:

@@ -24,19 +24,23 @@ class Media:
         self._targets = targets
         self._queue: queue.Queue[_Item | threading.Event | None] = queue.Queue()
         self._thread = threading.Thread(target=self._run, name="trackmerge-media", daemon=True)
+        self._steps: dict[str, int] = {}
         self._failed: set[str] = set()
 
     def offer(self, key: str, value: Any, step: int | None) -> bool:
         takers = [target for target in self._targets if target.takes(value)]
-        if takers and self._thread.ident is None:
+        if not takers:
+            return False
+        if self._thread.ident is None:
             self._thread.start()
+        step = self._steps[key] = self._steps.get(key, -1) + 1 if step is None else step
         for target in takers:
             if self._queue.qsize() < _MAX_WAITING:
                 copy = value.copy() if type(value).__module__.startswith("PIL.") else value
                 self._queue.put((target, key, copy, step))
             else:
                 self._fail(key, f"{_MAX_WAITING:,} others are waiting")
-        return bool(takers)
+        return True
 
     def drain(self, timeout: float) -> None:
         if self._thread.is_alive():

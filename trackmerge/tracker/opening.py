@@ -20,7 +20,7 @@ _RESUMING = {"mlflow": "MLFLOW_RUN_ID", "wandb": "WANDB_RUN_ID"}
 
 
 class _Note(msgspec.Struct):
-    agent: int
+    agent: str
     runs: list[dict[str, str]]  # For each callable in turn, the variables that make it resume its run.
 
 
@@ -37,7 +37,7 @@ class Opened:
         if self._note_path and any(self._runs) and not config.disabled:
             with contextlib.suppress(OSError):
                 self._note_path.parent.mkdir(parents=True, exist_ok=True)
-                self._note_path.write_bytes(msgspec.json.encode(_Note(os.getppid(), self._runs)))
+                self._note_path.write_bytes(msgspec.json.encode(_Note(_agent(), self._runs)))
 
     def _open(self, given: Any, owned: bool) -> Any:
         if catalog.is_maker(given):
@@ -70,14 +70,28 @@ class Opened:
         except (OSError, ValueError):
             return []
         # A change of membership restarts the workers without counting a restart, but under the same agent.
-        restarted = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        return note.runs if note and (restarted or note.agent == os.getppid()) else []
+        # Another agent's note counts only where rank 0 can move, which it cannot under static rendezvous.
+        env = os.environ
+        restarted = (
+            env.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and env.get("TORCHELASTIC_RUN_ID") != "none"
+        )
+        return note.runs if note and (restarted or note.agent == _agent()) else []
 
     def forget(self) -> None:
-        """The run is over, so nothing should resume it."""
-        if self._note_path:
+        """Rank 0 is done. If restarts are allowed, another rank may still fail and bring it back."""
+        if self._note_path and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
             with contextlib.suppress(OSError):
                 self._note_path.unlink()
+
+
+def _agent() -> str:
+    """The torchrun process above this one. In containers its process id is the same for every job."""
+    import psutil
+
+    try:
+        return f"{os.getppid()} {psutil.Process(os.getppid()).create_time():.0f}"
+    except psutil.Error:
+        return os.urandom(8).hex()
 
 
 def _note_path(config: Config, name: str) -> Path | None:

@@ -50,7 +50,8 @@ class Rendezvous:
     """Ranks that give the same `name` find each other."""
 
     def __init__(self, name: str) -> None:
-        self._key = f"trackmerge/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{name}"
+        # Each node counts restarts for itself, so the count cannot be part of the key.
+        self._key = f"trackmerge/{name}"
         self._store = group_store()
         self._started = time.monotonic()
         self._told_group = self._tried_agent = self._store_failed = False
@@ -129,7 +130,8 @@ class Rendezvous:
         # The file holds the job's key, so a folder that someone else can read is of no use.
         if found.st_uid != os.getuid() or found.st_mode & 0o077:
             return None
-        name = f"{job} {os.environ.get('TORCHELASTIC_RUN_ID')} {self._key}"
+        launch = [os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")]
+        name = f"{os.environ.get('MASTER_ADDR') or master_host()} {job} {launch} {self._key}"
         return folder / hashlib.sha256(os.fsencode(name)).hexdigest()[:24]
 
 
