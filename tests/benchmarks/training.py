@@ -1,8 +1,10 @@
 """How long trackmerge delays the training thread of a two-rank DDP job with 50 ms steps and 20 keys a step.
 
-The delay is the CPU time in our calls and hooks, plus the stall: wall time less the thread's CPU and run-queue
-time. The wait for the other rank is no stall of ours, so the stall is taken over the rest of the step, and
-scaled to the whole. Hooks are costed against a twin model without them, in alternating order.
+The delay is the CPU time in our calls and hooks, plus the stall: wall time less the thread's CPU and run-
+queue time. It counts where the thread gave up the CPU, as it must to wait for the GIL; the rest is time
+that a hypervisor took, and is shown as `stolen`. The wait for the other rank is no stall of ours, so the
+stall is taken over the rest of the step, and scaled to the whole. Hooks are costed against a twin model
+without them, in alternating order.
 """
 
 import json
@@ -25,6 +27,7 @@ CASES = [
 
 def train(rank, sink, instrument, steps):
     import os
+    import resource
     import statistics
 
     import torch
@@ -50,6 +53,20 @@ def train(rank, sink, instrument, steps):
     def clocks():
         return time.perf_counter(), time.thread_time(), int(os.pread(queue, 99, 0).split()[1]) / 1e9
 
+    def compute(until):
+        """Returns the time watched, the stall and the stolen time."""
+        start, lost = clocks(), [0.0, 0.0]
+        before, switches = start, resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        while before[0] < until:
+            for _ in range(8):
+                matrix @ matrix
+            after, earlier = clocks(), switches
+            switches = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+            wall, cpu, queued = (late - early for late, early in zip(after, before, strict=True))
+            lost[switches == earlier] += wall - cpu - queued
+            before = after
+        return before[0] - start[0], *lost
+
     inside.group()
     queue = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
     openers = {"wandb": inside.open_wandb, "mlflow": inside.open_mlflow, "in rank 0": InRankZero}
@@ -57,7 +74,7 @@ def train(rank, sink, instrument, steps):
     twins, matrix = [twin(), twin()], torch.rand(128, 128)
     if instrument:
         tracker.instrument(*twins[0])
-    warm_up, totals, hooks = 150, dict.fromkeys(("wall", "watched", "stall", "calls"), 0.0), []
+    warm_up, totals, hooks = 150, dict.fromkeys(("wall", "watched", "stall", "stolen", "calls"), 0.0), []
     for step in range(warm_up + steps):
         began, spent = time.perf_counter(), [0.0, 0.0]
         for index in (step % 2, 1 - step % 2):
@@ -67,20 +84,15 @@ def train(rank, sink, instrument, steps):
             optimizer.step()
             optimizer.zero_grad()
             spent[index] += time.thread_time()
-        before = clocks()
-        while time.perf_counter() < began + 0.05:
-            matrix @ matrix
+        watched = compute(began + 0.05)
         metrics = {f"train/k{index}": index / (step + 1) for index in range(20)}
         calls = -time.thread_time()
         if sink != "nothing":
             tracker.log(metrics, step=step)
         calls += time.thread_time()
-        wall, cpu, queued = (after - start for after, start in zip(clocks(), before, strict=True))
         if step >= warm_up:
             hooks.append(spent[0] - spent[1])
-            for name, amount in zip(
-                totals, (time.perf_counter() - began, wall, wall - cpu - queued, calls), strict=True
-            ):
+            for name, amount in zip(totals, (time.perf_counter() - began, *watched, calls), strict=True):
                 totals[name] += amount
     percent = {
         "calls": totals["calls"] / totals["wall"],
@@ -88,6 +100,7 @@ def train(rank, sink, instrument, steps):
         "stall": totals["stall"] / totals["watched"],
     }
     percent["delay"] = sum(percent.values())
+    percent["stolen"] = totals["stolen"] / totals["watched"]
     inside.tell(f"result-{rank}", {name: round(share * 100, 2) for name, share in percent.items()})
     tracker.close()
 

@@ -8,7 +8,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from operator import attrgetter
+from operator import attrgetter, countOf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,7 +88,13 @@ class Recorder:
             )
         ):
             return self.record_any(metrics, step, weight, OPS[reduce])
-        return self._append(step, layout, values, weight if reduce == "mean" else 1.0, False, None)
+        if self.devices_due or self._added - self._taken >= self._limit:
+            return self._append(step, layout, values, weight if reduce == "mean" else 1.0, False, None)
+        # The rest is `_append` written out, to save two calls.
+        now = self.progressed = time.time()
+        self._added += len(values) + _CALL_COST
+        self.calls.append((now, step, layout, values, weight if reduce == "mean" else 1.0, False, None))
+        return self.on_log(step) if self.on_log else None
 
     def record_any(
         self,
@@ -190,11 +196,12 @@ def op_named(reduce: object) -> Op:
 def _scalars(values: tuple[Any, ...], layout: Layout) -> tuple[Any, ...]:
     """The values as numbers if each is one, or is a CPU tensor that holds one. Otherwise nothing."""
     tensor: Any = getattr(sys.modules.get("torch"), "Tensor", None)
-    kinds = set(map(type, values))
-    layout.plain = kinds <= _PLAIN
     try:
-        if kinds == {tensor}:
+        if countOf(map(type, values), tensor) == len(values):
+            layout.plain = False
             return tuple(map(tensor.item, values)) if all(map(_is_cpu, values)) else ()
+        kinds = set(map(type, values))
+        layout.plain = kinds <= _PLAIN
         if kinds - {tensor} <= _NUMBERS and all(v.is_cpu for v in values if type(v) is tensor):
             return tuple([v.item() if type(v) is tensor else v for v in values])
     except RuntimeError:  # It holds several.

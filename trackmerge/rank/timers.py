@@ -46,7 +46,6 @@ class Timers:
         """The tracker is bound. A framework may stop and start it again, and must then instrument again."""
         if self._laps is None and not self._config.disabled:
             self._laps = Laps(self._recorder, lambda: self.framework_step() if self.framework_step else None)
-            self._recorder.on_log = self._logged
 
     def flush(self) -> None:
         """Records the steps that are over, without waiting for a device."""
@@ -87,7 +86,7 @@ class Timers:
             return
         from trackmerge.rank.instrument import Instruments  # It imports torch.
 
-        self._thread = threading.get_ident()
+        self._thread, self._recorder.on_log = threading.get_ident(), self._logged
         if self._instruments is None:
             self._phases = Phases(self._laps, self._clock, self._recorder)
             self._instruments = Instruments(self._phases, self._clock)
@@ -106,6 +105,7 @@ class Timers:
         if self._thread is None or threading.current_thread() is threading.main_thread():
             self._thread = self._thread if self._instruments else threading.get_ident()
         laps, training = self._laps, self._thread == threading.get_ident()
+        self._recorder.on_log = self._logged
         if laps is None or (training and name in self._open):
             yield
             return
