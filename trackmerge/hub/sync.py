@@ -8,13 +8,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trackmerge.hub.process import log_to_stderr
+from trackmerge.journal import entries
 from trackmerge.journal.attempt import Attempt, Cursor
 from trackmerge.records import Page, Standing
 from trackmerge.sinks import catalog
 from trackmerge.sinks.base import Destination
 from trackmerge.sinks.forwarder import Forwarder
-
-_PAGE_VALUES = 1_000
 
 
 class Delivery:
@@ -24,7 +23,8 @@ class Delivery:
         self.sent = 0
         self._attempt, self._cursor = attempt, cursor
         self._position = self._saved = attempt.cursor(cursor).position
-        self._entries = attempt.entries(self._position, points=False)
+        unsent = attempt.entries(self._position, points=False)
+        self._heads = ((entry.end, entries.Head(entry.rows, entry.findings)) for entry in unsent)
         self._page = Page([], [], self._position)
         self._exhausted = False
         self._forwarder = Forwarder(destination, self._feed, 0.0, str(attempt.folder.parent), self._position)
@@ -59,14 +59,7 @@ class Delivery:
         if standing.safe != self._saved:
             self._saved = standing.safe
             self._attempt.save_cursor(self._cursor, Cursor(standing.safe))
-        page, values = Page([], [], self._position), 0
-        for entry in self._entries:
-            page.rows += entry.rows
-            page.findings += entry.findings
-            page.end = entry.end
-            values += sum(len(row.values) for row in entry.rows)
-            if values >= _PAGE_VALUES:
-                break
+        page = entries.page(self._position, self._heads)
         self._page, self._exhausted = page, page.end == self._position
         return page
 

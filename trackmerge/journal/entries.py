@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterable
 
 import msgspec
 import numpy as np
 
-from trackmerge.records import POINT, SHARE, Finding, Key, Points, Row
+from trackmerge.records import POINT, SHARE, Finding, Key, Page, Points, Row
+
+_PAGE_VALUES = 1_000
 
 
 class Head(msgspec.Struct, omit_defaults=True):
@@ -35,6 +38,19 @@ def encode_head(head: Head) -> bytes:
 
 def decode_head(data: bytes) -> Head:
     return _read_head(zlib.decompress(data))
+
+
+def page(position: int, heads: Iterable[tuple[int, Head]]) -> Page:
+    """Takes heads, each with the position after it, until it has about a thousand values."""
+    taken, values = Page([], [], position), 0
+    for end, head in heads:
+        taken.rows += head.rows
+        taken.findings += head.findings
+        taken.end = end
+        values += sum(len(row.values) for row in head.rows)
+        if values >= _PAGE_VALUES:
+            break
+    return taken
 
 
 def encode_points(points: Points, *, detail: bool) -> bytes:

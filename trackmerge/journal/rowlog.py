@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 
 _DETAIL_SHARE = 0.75  # Of the size limit. The rest is kept for rows and merged points.
 _MEMORY_BYTES = 32 * 2**20
-_PAGE_VALUES = 1_000
 
 
 class RowLog:
@@ -49,17 +48,8 @@ class RowLog:
             self._hold(encoded, sum(len(row.values) for row in head.rows))
 
     def read(self, position: int) -> Page:
-        """Rows from `position` on: about a thousand values, or all that there are."""
-        page, values = Page([], [], position), 0
-        for block in self._blocks(position):
-            head = entries.decode_head(block.head)
-            page.rows += head.rows
-            page.findings += head.findings
-            page.end = block.end
-            values += sum(len(row.values) for row in head.rows)
-            if values >= _PAGE_VALUES:
-                break
-        return page
+        heads = ((block.end, entries.decode_head(block.head)) for block in self._blocks(position))
+        return entries.page(position, heads)
 
     def sync(self) -> None:
         if self._file:

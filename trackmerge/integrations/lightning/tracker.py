@@ -113,9 +113,8 @@ class LoggerTracker(HostedTracker):
     def _prepare_for_spawn(self) -> None:
         self._stop_logging_alone()
         if targets.family(self._logger) == "MLFlowLogger":
-            _ = (
-                self._logger.run_id
-            )  # Otherwise each launch would open a run that this process never hears of.
+            # Otherwise each launch would open a run that this process never hears of.
+            _ = self._logger.run_id
 
 
 def _arrive(logger: Any, config: Config, name: str, token: str, expects_ranks: bool) -> LoggerTracker:
