@@ -180,11 +180,3 @@ def test_a_step_that_is_compiled_whole_can_be_timed_by_hand(timed_job):
             train_step(torch.ones(3, 4))
         job.ranks[0].log({"loss": 1}, step)
     assert [step for step, _ in job.finish().history("time/step_ms")] == [5, 6, 7, 8]
-
-
-def test_torch_still_tells_when_no_compiled_call_is_under_way():
-    from trackmerge.rank.hooks import frame_callback
-
-    if torch.__version__ < "2.13":
-        pytest.skip("older releases may lack the call, and hooks then take the slower way")
-    assert frame_callback()() is None

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable
 from typing import Any
+
+_hidden_call: Callable[..., Any] | None = None
 
 
 def is_compiling() -> bool:
@@ -20,19 +21,8 @@ def is_compiling() -> bool:
     return torch.compiler.is_compiling()
 
 
-@functools.cache
-def frame_callback() -> Callable[[], object]:
-    """A function that returns None outside any compiled call. Where torch lacks this private one, none does."""
-    try:
-        ask: Callable[[], object] = sys.modules["torch"]._C._dynamo.eval_frame.get_eval_frame_callback
-    except AttributeError:
-        return object
-    return ask
-
-
-@functools.cache
-def _hidden_call() -> Any:
-    return sys.modules["torch"].compiler.disable(lambda action, arguments: action(*arguments))
+def _call(action: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    return action(*arguments)
 
 
 class Hook:
@@ -41,13 +31,14 @@ class Hook:
         self.__name__ = "trackmerge_timer"
 
     def __call__(self, *arguments: Any) -> Any:
+        global _hidden_call
         # Timing inside a graph would break it in two, which `fullgraph=True` forbids.
         if is_compiling() or sys.modules["torch"].jit.is_tracing():
             return None
-        if "torch._dynamo" not in sys.modules or frame_callback()() is None:
-            return self._action(*arguments)
-        # Between the graphs of a compiled call, each function that runs would be compiled in its turn.
-        return _hidden_call()(self._action, arguments)
+        if _hidden_call is None and "torch._dynamo" in sys.modules:
+            # Between the graphs of a compiled call, each function that runs would be compiled in its turn.
+            _hidden_call = sys.modules["torch"].compiler.disable(_call)
+        return (_hidden_call or _call)(self._action, arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a method of the standard library that does nothing, so it loads without trackmerge."""
