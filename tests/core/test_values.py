@@ -3,6 +3,7 @@
 import collections
 import enum
 import fractions
+import functools
 import gc
 import logging
 import math
@@ -153,7 +154,7 @@ def test_log_inside_a_compiled_step_does_not_recompile(wrap, sink):
 
     with wrap() as tracker:
 
-        @torch.compile(backend=backend)
+        @functools.partial(torch.compile, backend=backend)
         def train(x, step):
             loss = (x * 2).sum()
             tracker.log({"loss": loss}, step=step)

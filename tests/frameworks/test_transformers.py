@@ -64,7 +64,9 @@ def program(rank):
     train("plain", gradient_accumulation_steps=2, **every)
     train("wrapped", gradient_accumulation_steps=2, **every)
     train("mean", OwnMean, report_to=["tensorboard"])
-    local = {"average_tokens_across_devices": False, "gradient_accumulation_steps": 2}
+    local = {"gradient_accumulation_steps": 2}
+    if hasattr(TrainingArguments, "average_tokens_across_devices"):
+        local["average_tokens_across_devices"] = False
     train("local", report_to=["tensorboard"], **local)
 
 

@@ -1,6 +1,7 @@
 """An instrumented model trains, compiles, copies and saves as it did before."""
 
 import copy
+import functools
 import io
 import pickle
 import time
@@ -94,7 +95,7 @@ class Wrapper(nn.Module):
 def test_a_block_inside_compiled_code_does_not_break_the_graph(timed_job):
     (timers,) = timed_job().timers
 
-    @torch.compile(fullgraph=True, backend="eager")
+    @functools.partial(torch.compile, fullgraph=True, backend="eager")
     def double(inputs):
         with timers.timed("inside"):
             return inputs * 2
@@ -170,7 +171,7 @@ def test_a_step_that_is_compiled_whole_can_be_timed_by_hand(timed_job):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     job.timers[0].instrument(model, optimizer)
 
-    @torch.compile(backend="eager")
+    @functools.partial(torch.compile, backend="eager")
     def train_step(inputs):
         model(inputs).sum().backward()
         optimizer.step()

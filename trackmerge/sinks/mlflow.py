@@ -108,7 +108,8 @@ class MlflowDestination(Destination):
         code, text = getattr(error, "error_code", ""), str(error)
         if code in _LASTING or isinstance(error, ImportError) or "'active'" in text or "must be in" in text:
             return Fault.LASTING
-        if code in _PASSING or _OUTAGE.search(text):
+        # Older clients report a 500 like a failed connection, but one bad value can be its cause.
+        if code in _PASSING or (_OUTAGE.search(text) and "too many 500 " not in text):
             return Fault.PASSING
         if self._names is None:
             return Fault.PASSING  # It failed before it saw any value.
