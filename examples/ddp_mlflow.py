@@ -80,8 +80,8 @@ def show_results():
     journals = Path(trackmerge.Settings().dir).absolute()
     print(f"\nReport: {journals / run.info.run_id / 'report.html'}")
     print(f"Charts: {sys.executable} -m mlflow ui --backend-store-uri {STORE}")
-    first_link = re.search(r"\]\((#/.*?)\)", run.data.tags["mlflow.note.content"])[1]  # In the description.
-    print(f"        then http://127.0.0.1:5000/{first_link}")
+    links = re.findall(r"\]\((#/.*?)\)", run.data.tags.get("mlflow.note.content", ""))  # The description.
+    print(f"        then http://127.0.0.1:5000/{links[0] if links else ''}")
 
 
 if __name__ == "__main__":
