@@ -80,10 +80,28 @@ def test_a_rank_that_no_one_waits_for_is_no_straggler():
     assert hooked(4).observe({"forward": forward, "sync": sync, "step": forward + sync}) == []
 
 
-@pytest.mark.parametrize("wait", ["backward", "all_reduce", "barrier", "grad_sync"])
+@pytest.mark.parametrize(
+    "wait",
+    [
+        "backward",
+        "all_reduce",
+        "barrier",
+        "grad_sync",
+        "wait",
+        "fwd_bwd",
+        "Backward pass",
+        "train_step",
+        "iteration",
+    ],
+)
 def test_by_hand_the_rank_that_waits_is_never_blamed(wait):
     assert Hub(2).observe({wait: work([250, 50])}) == []
     assert Hub(2).observe({"compute": work([100, 300]), wait: work([250, 50])}) == [1]
+
+
+@pytest.mark.parametrize("loading", ["data_wait", "wait_for_batch", "io_wait", "load_batch"])
+def test_waiting_for_the_loader_is_a_ranks_own_delay(loading):
+    assert Hub(2).observe({loading: work([5, 205]), "backward": work([250, 50])}) == [1]
 
 
 def test_a_slow_node_gets_one_message():

@@ -18,8 +18,14 @@ _LEAST_SHARE = 0.08  # Of a step.
 _LEAST_MS = 2.0
 _LATE_STEPS = 0.8
 _WAITING = re.compile(
-    r"(?<![a-z])(sync|wait|barrier|(all)?(reduce|gather)|broadcast|comms?\b|communicat|exchange|send|recv)",
+    r"(?<![a-z])(sync|barrier|(all)?(reduce|gather)|broadcast|comms?\b|communicat|exchange|send|recv)"
+    # Waiting for the loader is a rank's own delay.
+    r"|^(?!.*(data|load|batch|fetch|input|(?<![a-z])io(?![a-z]))).*(?<![a-z])wait",
     re.I,
+)
+# A backward pass or a whole step, by the names that people give them.
+_MAY_WAIT = re.compile(
+    r"back(ward|prop)|bwd|^([\W_]|train(ing)?|step|iter(ation)?|batch|loop|total|full|time)+$", re.I
 )
 
 Phases = dict[str, Table]  # Milliseconds, with a row for each step and a column for each rank.
@@ -92,8 +98,8 @@ def _judge_peers(phases: Phases, ranks: list[int], hooked: bool, step_time: floa
 def _divide(phases: Phases, hooked: bool) -> tuple[Phases, Table | None, Table | None]:
     """The phases that are a rank's own work, all of that work, and all of its waiting."""
     waits = {name: times for name, times in phases.items() if _WAITING.search(name)}
-    # Timed by hand with no wait beside it, a backward pass includes the wait.
-    mixed = ("step",) if waits else ("step", "backward")
+    # Timed by hand with no wait beside it, a backward pass or a step includes the wait.
+    mixed = ["step"] if waits else list(filter(_MAY_WAIT.search, phases))
     parts = {name: times for name, times in phases.items() if name not in waits and name not in mixed}
     if hooked and {"step", "sync"} <= phases.keys():
         return parts, phases["step"] - phases["sync"], phases["sync"]
