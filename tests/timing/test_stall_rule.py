@@ -71,6 +71,33 @@ def test_a_shared_stack_is_said_once_and_blames_no_one():
     assert hub.findings[0].text.count("read_shard") == 1
 
 
+def evaluate(hub, seconds):
+    """Every rank is at work without logging, and at any moment one of them is elsewhere than the rest."""
+    ranks, began = len(hub.roster.ranks), hub.now
+    for turn in range(seconds * 2):
+        for rank in range(ranks):
+            hub.hear(rank, Pulse(7, hub.now - began, "", LOADING if rank == turn % ranks else ITEM))
+        hub.wait(0.5, {})
+    return began
+
+
+def test_ranks_that_are_all_at_work_raise_no_alert():
+    hub = running(3)
+    evaluate(hub, 60)
+    assert named(hub) == [None]
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_rank_that_gets_stuck_late_in_a_long_evaluation_is_still_named(frozen):
+    hub = running(3)
+    began = evaluate(hub, 20)
+    for _ in range(20):
+        for rank, place in enumerate((BARRIER, BARRIER) if frozen else (BARRIER, BARRIER, LOADING)):
+            hub.hear(rank, Pulse(7, hub.now - began, "", place))
+        hub.wait(0.5, {})
+    assert named(hub) == [None, 2]
+
+
 @pytest.mark.parametrize("timeout", [1, 10])
 def test_a_frozen_rank_is_named_by_its_silence(timeout):
     hub = running(3, timeout)

@@ -32,8 +32,10 @@ class Stalls:
         self._progress = -math.inf
         self._gaps: deque[tuple[float, float]] = deque()  # Length and end; each is longer than the next.
         self._stacks: dict[int, str] = {}
+        self._moved: dict[int, float] = {}  # When a rank's stack last changed.
         self._shared: set[frozenset[str]] = set()
         self._reported = False
+        self._undecided = False  # No rank stood out at the first look. One still may.
 
     def check(self, now: float, wall: float, last_step: int | None) -> Finding | None:
         self._follow()
@@ -44,7 +46,7 @@ class Stalls:
         ranks = [
             rank for rank in self._roster.ranks if rank.status.state in ("live", "silent") and rank.origin
         ]
-        self._stacks.update((rank.status.rank, rank.pulse.stack) for rank in ranks if rank.pulse.stack)
+        self._note_stacks(ranks, now)
         silent = [rank for rank in ranks if now - rank.heard > LEAST_SILENCE]
         heard = [rank for rank in ranks if now - rank.heard <= LEAST_SILENCE]
         # Each rank must itself have said that it is still stuck, or have fallen silent.
@@ -52,13 +54,19 @@ class Stalls:
             return None
         if quiet < patience + _STACK_WAIT and not all(rank.status.rank in self._stacks for rank in heard):
             return None
-        self._reported = True
         if any(r.status.state == "lost" and r.heard > self._progress - patience for r in self._roster.ranks):
             return None  # That is the cause, and it has been said.
         lead = f"no rank has made progress for {quiet:,.0f} s"
         if silent:
-            return self._frozen(silent, lead, now, wall, last_step)
-        return self._compare([self._sight(rank) for rank in heard], lead, wall, last_step)
+            # In the course of a long checkpoint, a call may well hold Python's lock for a few seconds.
+            self._reported = not self._undecided or any(now - rank.heard > patience / 2 for rank in silent)
+            return self._frozen(silent, lead, now, wall, last_step) if self._reported else None
+        sightings = [self._sight(rank) for rank in heard]
+        if suspects := self._awaited(sightings, now - patience / 2):
+            self._reported = True
+            return self._odd(suspects, sightings, lead, wall, last_step)
+        first, self._undecided = not self._undecided, True
+        return self._alike(sightings, lead, wall, last_step) if first else None
 
     def _follow(self) -> None:
         moments = (rank.heard - rank.pulse.idle for rank in self._roster.ranks if rank.pulse.idle is not None)
@@ -68,11 +76,25 @@ class Stalls:
                 while gaps and gaps[-1][0] <= gap:
                     gaps.pop()
                 gaps.append((gap, latest))
-            self._progress, self._reported = latest, False
+            self._progress, self._reported, self._undecided = latest, False, False
             self._stacks.clear()
+            self._moved.clear()
         # Gaps age by progress, so that none is forgotten while the next one is under way.
         while gaps and self._progress - gaps[0][1] > max(_GAP_MEMORY, _GAP_MEMORY_FACTOR * gaps[0][0]):
             gaps.popleft()
+
+    def _note_stacks(self, ranks: list[Rank], now: float) -> None:
+        for rank in ranks:
+            number, stack = rank.status.rank, rank.pulse.stack
+            if stack and stack != self._stacks.setdefault(number, stack):
+                self._stacks[number], self._moved[number] = stack, now
+
+    def _awaited(self, sightings: list[Sighting], since: float) -> list[Sighting]:
+        """Ranks at work differ by chance. An odd one counts only if most of the rest stand still."""
+        suspects = odd_ones(sightings)
+        rest = {sighting.rank for sighting in sightings} - {suspect.rank for suspect in suspects}
+        still = sum(self._moved.get(rank, -math.inf) <= since for rank in rest)
+        return suspects if still > len(rest) / 2 else []
 
     def _sight(self, rank: Rank) -> Sighting:
         number = rank.status.rank
@@ -91,21 +113,29 @@ class Stalls:
         )
         return _blame(sighting, wall, last_step, text)
 
-    def _compare(
+    def _odd(
+        self,
+        suspects: list[Sighting],
+        sightings: list[Sighting],
+        lead: str,
+        wall: float,
+        last_step: int | None,
+    ) -> Finding:
+        odd, more = suspects[0], list_ranks([suspect.rank for suspect in suspects[1:]])
+        rest = sorted(set(sightings) - set(suspects), key=lambda sighting: sighting.rank)
+        usual = Counter(sighting.stack for sighting in rest).most_common(1)[0][0]
+        typical = next(sighting for sighting in rest if sighting.stack == usual)
+        text = (
+            f"{lead}, and {self._name(odd)} is the odd one out{f', with {more}' if more else ''}. "
+            f"It is {_place(odd, last_step)}, at:\n{odd.stack or '  (no stack came)'}\n"
+            f"Rank {typical.rank}, like most of the rest, is {_place(typical, last_step)}, at:\n"
+            + "\n".join(usual.splitlines()[-4:])
+        )
+        return _blame(odd, wall, last_step, text)
+
+    def _alike(
         self, sightings: list[Sighting], lead: str, wall: float, last_step: int | None
     ) -> Finding | None:
-        if suspects := odd_ones(sightings):
-            odd, more = suspects[0], list_ranks([suspect.rank for suspect in suspects[1:]])
-            rest = sorted(set(sightings) - set(suspects), key=lambda sighting: sighting.rank)
-            usual = Counter(sighting.stack for sighting in rest).most_common(1)[0][0]
-            typical = next(sighting for sighting in rest if sighting.stack == usual)
-            text = (
-                f"{lead}, and {self._name(odd)} is the odd one out{f', with {more}' if more else ''}. "
-                f"It is {_place(odd, last_step)}, at:\n{odd.stack or '  (no stack came)'}\n"
-                f"Rank {typical.rank}, like most of the rest, is {_place(typical, last_step)}, at:\n"
-                + "\n".join(usual.splitlines()[-4:])
-            )
-            return _blame(odd, wall, last_step, text)
         stacks = Counter(sighting.stack for sighting in sightings)
         if frozenset(stacks) in self._shared:
             return None
