@@ -58,6 +58,8 @@ def test_mean_of_no_samples_is_nan():
         (lambda: trackmerge.gather([1], timeout=0), ValueError, "timeout must be"),
         (lambda: trackmerge.gather(torch.eye(2).to_sparse()), TypeError, "sparse"),
         (lambda: trackmerge.reduce({"a": "text"}), TypeError, r"value\['a'\] is 'text'"),
+        (lambda: trackmerge.reduce(10**20), ValueError, "give it as a float"),
+        (lambda: trackmerge.reduce(np.ma.array([1, 9], mask=[0, 1])), TypeError, "masked array"),
         (lambda: trackmerge.reduce(1, weight=torch.ones(2)), TypeError, "weight must be one number"),
     ],
 )

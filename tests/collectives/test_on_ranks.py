@@ -66,6 +66,8 @@ def program(rank):
     note("bad op", reduce, 1, "median" if rank == 2 else "sum")
     note("shapes", reduce, torch.ones(2 + rank))
     note("bad weight", reduce, 1, weight=-rank)
+    note("overflow", reduce, {"flops": 4 * 10**18}, "sum")
+    note("no overflow", reduce, tensor([2**62, 0, 0]).roll(rank), "sum")
 
     note("mean", reduce, [1.0, 4.0, math.nan][rank], weight=[3, tensor(1), 0][rank])
     note("counts", reduce, 2**53 + rank, "sum")
@@ -125,6 +127,7 @@ def seen(shared_job):
         "large integers": f"tensor([{2**62}, {2**62 + 1}, {2**62 + 2}])",
         "mean": "1.75",
         "counts": str(3 * 2**53 + 3),
+        "no overflow": f"tensor([{2**62}, {2**62}, {2**62}])",
         "int and float": "1.5",
         "dict": f"{{'a': tensor([2, 0]), 'b': {{'c': {np.float32(2)!r}}}}}",
         "narrow": "tensor([600])",
@@ -155,6 +158,7 @@ def test_every_rank_gets_the_result(seen, case, result):
         ("bad op", ValueError, "on rank 2, op must be"),
         ("shapes", ValueError, "(2,) on rank 0, but (3,) on rank 1"),
         ("bad weight", ValueError, "on rank 1, weight must be"),
+        ("overflow", ValueError, "the sum of value['flops'] does not fit in int64"),
         ("absent", TimeoutError, "trackmerge: rank 1 did not call gather within 1 s"),
     ],
 )

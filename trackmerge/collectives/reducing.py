@@ -13,6 +13,7 @@ from trackmerge.collectives import shared_memory, trees
 from trackmerge.collectives.team import Team
 
 _OPS = ("mean", "sum", "min", "max")
+_INT64_END = 2**63
 
 
 def reduce(value: Any, op: str, weight: Any, group: Any, timeout: float) -> Any:
@@ -28,11 +29,13 @@ def reduce(value: Any, op: str, weight: Any, group: Any, timeout: float) -> Any:
     ops, weights, described = zip(*team.share(describe), strict=True)
     team.agree("op", list(ops))
     for path in (paths := trees.common_paths(team, "value", list(described))):
-        shapes, whole, places = zip(*(each[path] for each in described), strict=True)
+        shapes, whole, places, largest = zip(*(each[path] for each in described), strict=True)
         team.agree(f"the shape of value{path}", [tuple(shape) for shape in shapes])
         shared_memory.warn_if_shared(f"value{path}", team.ranks, places)
         if op == "mean" or not all(whole):
             copies[path] = copies[path].double()
+        elif op == "sum" and math.fsum(largest) >= _INT64_END:
+            _check_sum(team, copies[path], f"value{path}")
     shares = (weights[team.ranks.index(team.rank)], math.fsum(weights))
     combined = _combine(team, {path: copies[path] for path in paths}, op, shares)
     return trees.rebuild(value, {path: _like(own[path], combined[path], op) for path in paths})
@@ -42,17 +45,30 @@ def _copy(leaf: Any, name: str) -> torch.Tensor:
     if isinstance(leaf, torch.Tensor) and not leaf.is_complex():
         dtype = torch.float64 if leaf.is_floating_point() else torch.int64
         return trees.plain(leaf, name).to(dtype, copy=True)
+    if np.ma.isMaskedArray(leaf):
+        raise TypeError(f"{name} is a masked array; pass its filled()")
     if isinstance(leaf, numbers.Real | np.bool_ | np.ndarray | list | tuple):
         array = np.asarray(leaf)
-        if array.dtype.kind == "u" and array.size and array.max() >= 2**63:
-            raise ValueError(f"{name} does not fit in int64")
+        is_huge = array.dtype.kind == "u" and array.size and array.max() >= _INT64_END
+        if is_huge or (isinstance(leaf, int) and array.dtype.kind == "O"):
+            raise ValueError(f"{name} does not fit in int64; give it as a float")
         if array.dtype.kind in "biuf":
             return torch.from_numpy(array.astype(np.float64 if array.dtype.kind == "f" else np.int64))
     raise TypeError(f"{name} is {leaf!r:.60}; give a real number, a tensor, an array or a dict of these")
 
 
 def _describe(leaf: Any, copy: torch.Tensor) -> list[Any]:
-    return [list(copy.shape), not copy.is_floating_point(), shared_memory.place_of(leaf)]
+    whole = not copy.is_floating_point()
+    largest = copy.double().abs().max().item() if whole and copy.numel() else 0.0
+    return [list(copy.shape), whole, shared_memory.place_of(leaf), largest]
+
+
+def _check_sum(team: Team, copy: torch.Tensor, name: str) -> None:
+    """A sum in int64 would wrap around without a word. All ranks get the same trial sum, so all raise."""
+    if (team.combine(copy.double().reshape(-1), "sum").abs() >= _INT64_END).any():
+        raise ValueError(
+            f"trackmerge: in reduce, the sum of {name} does not fit in int64; give it as a float."
+        )
 
 
 def _read_weight(weight: Any) -> float:
