@@ -76,8 +76,19 @@ def _bytes(value: object) -> int:
     return int(min(float(number) * (1024 if binary else 1000) ** power, 2.0**62))
 
 
+def _items(text: str) -> list[str]:
+    """Brackets can belong to a glob, and spaces to a key. They mark a list only where that is plain."""
+    if re.fullmatch(r"""\[[^\[\]]*[,'"/*][^\[\]]*\]|\[\s*["'].*["']\s*,?\s*\]""", text):
+        text = text[1:-1]
+    items = []
+    for item in text.split(","):
+        words = _unquoted(item).split()
+        items += words if all(re.search("[*/]", word) for word in words) else [item]
+    return items
+
+
 def _globs(value: object) -> tuple[str, ...]:
-    items = value.split(",") if isinstance(value, str) else value
+    items = _items(value) if isinstance(value, str) else value
     if not isinstance(items, Iterable) or not all(isinstance(item, str) for item in items):
         raise ValueError
     globs = tuple(filter(None, map(_unquoted, items)))

@@ -165,7 +165,7 @@ def test_a_wide_call_after_many_narrow_ones_finds_room(tmp_path):
     assert len(job.close().keys) == 1_001
 
 
-def test_per_rank_series_follow_the_settings(tmp_path):
+def test_per_rank_series_follow_the_settings(tmp_path, caplog):
     def keys(name, **settings):
         job = Simulation(tmp_path / name, 3, **settings)
         for rank in job.ranks:
@@ -175,6 +175,9 @@ def test_per_rank_series_follow_the_settings(tmp_path):
     summaries = {"ranks/train/loss/max", "ranks/lr/max"}
     assert keys("globs", per_rank=("train/*",)) == summaries | {"ranks/train/loss/rank_2"}
     assert keys("none", per_rank=()) == keys("large", max_rank_series=2) == summaries
+    assert "matched no key" not in caplog.text
+    assert keys("misspelt", per_rank=("trian/*",)) == summaries
+    assert caplog.text.count("TRACKMERGE_PER_RANK matched no key") == 1
 
 
 @seed(2026)

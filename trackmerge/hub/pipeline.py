@@ -99,6 +99,11 @@ class Pipeline:
 
     def close(self, outcome: Outcome) -> None:
         """Call it after a tick of everything."""
+        if self._maker.matched_nothing():
+            logger.warning(
+                "trackmerge: TRACKMERGE_PER_RANK matched no key, so the tracker has no per-rank series. "
+                "It takes globs separated by commas, such as train/*,gpu/*. The report has every rank."
+            )
         self.rows.close()
         self._frames.discard()
         self.save_status(outcome)

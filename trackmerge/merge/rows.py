@@ -71,6 +71,10 @@ class RowMaker:
         curves, self._curves = self._curves, []
         return self._packer.pack(curves, self.budget.take(now, closing=closing))
 
+    def matched_nothing(self) -> bool:
+        """There were keys to choose from, and `per_rank` chose none although it lists some."""
+        return bool(self._config.per_rank and self._wanted) and not any(self._wanted.values())
+
     def _ours(self, name: str) -> str:
         return keys.yielding(name, self._user_names)
 
