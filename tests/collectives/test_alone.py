@@ -40,6 +40,12 @@ def test_gather_takes_arrays_of_objects_and_empty_input():
     assert trackmerge.gather({}) == {}
 
 
+def test_default_device_is_left_alone():
+    empty = torch.ones(0, 2)
+    with torch.device("meta"):
+        assert trackmerge.gather(empty).device == empty.device
+
+
 @pytest.mark.parametrize("value", [3, 2.5, True, np.int32(3), [1, 2], (1.5,), {"a": {}}])
 def test_reduce_returns_the_same_kind(value):
     result = trackmerge.reduce(value, "max")

@@ -43,6 +43,8 @@ def program(rank):
     note("uneven", shape_of, torch.ones([3, 1, 0][rank], 2))
     note("shapeless", gather, tensor([[1, 2]]) if rank else tensor([]))
     note("nothing", shape_of, torch.ones(0, 2))
+    note("keyless", gather, [{}, {"a": {3: tensor([7])}}, []][rank], ids=[[], tensor(0), []][rank])
+    note("numpy keys", lambda: list(gather({np.int64(1) if rank else 1: [rank]}).values()))
     note("strings", gather, [["a", "bb"], ["é"], []][rank])
     note("string arrays", gather, np.array([["a"], ["bb"], []][rank], dtype=str))
     note("ids", gather, [list("aca"), list("bda"), []][rank], ids=[[0, 2, 4], tensor([1, 3, 0]), []][rank])
@@ -116,6 +118,8 @@ def seen(shared_job):
         "uneven": "(4, 2)",
         "shapeless": "tensor([[1, 2],\n        [1, 2]])",
         "nothing": "(0, 2)",
+        "keyless": "{'a': {3: tensor([7])}}",
+        "numpy keys": "[[0, 1, 2]]",
         "strings": "['a', 'bb', 'é']",
         "string arrays": "array(['a', 'bb'], dtype='<U2')",
         "ids": "['a', 'b', 'c', 'd', 'a']",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,14 @@ from trackmerge.collectives.team import Team
 def gather(data: Any, ids: Any, group: Any, timeout: float) -> Any:
     near = trees.accelerator_of(data)
     team = Team("gather", group, timeout, near)
-    all_ids, packed = zip(*team.share(lambda: _describe(data, ids)), strict=True)
+    all_ids, packed, outlines, bare = zip(*team.share(lambda: _describe(data, ids)), strict=True)
     order = _order(team, all_ids)
+    # A rank that fills a dict batch by batch, and had no batch, knows none of the keys.
+    if (lender := next((at for at, outline in enumerate(outlines) if outline), None)) is not None:
+        lent = dict.fromkeys(packed[lender], pack([], "data"))
+        packed = tuple(lent if is_bare else each for each, is_bare in zip(packed, bare, strict=True))
+        if bare[team.ranks.index(team.rank)]:
+            data = unpack(outlines[lender], None)
     own, results = dict(trees.leaves(data)), {}
     for path in trees.common_paths(team, "data", list(packed)):
         device = trees.accelerator_of(own[path])
@@ -38,10 +45,21 @@ def _describe(data: Any, ids: Any) -> list[Any]:
         if ids is not None and len(samples) != len(ids):
             raise ValueError(f"{name} has {len(samples)} samples, but ids has {len(ids)}")
         packed[path] = pack(samples, name)
-    return [ids, packed]
+    bare = isinstance(data, Mapping | list | tuple) and not data and not ids
+    return [ids, packed, _outline(data, packed), bare]
+
+
+def _outline(data: Any, packed: dict[str, Any]) -> Any:
+    """A dict's keys without its samples, if they can be sent."""
+    try:
+        outline = trees.rebuild(data, dict.fromkeys(packed))
+        return pack(outline, "data") if outline else None
+    except TypeError:
+        return None
 
 
 def _read_ids(ids: Any) -> list[int | str]:
+    ids = ids.reshape(1) if getattr(ids, "ndim", 1) == 0 else ids  # A squeezed batch of one.
     given = ids.tolist() if hasattr(ids, "tolist") else ids
     if isinstance(given, str | bytes | set | dict) or not hasattr(given, "__iter__"):
         raise TypeError(f"ids is a {type(given).__name__}; give a list, an array or a tensor")

@@ -47,8 +47,9 @@ def unpack(packed: Any, device: torch.device | None) -> Any:
     match packed:
         case ["tensor", dtype, shape, data]:
             kind = getattr(torch, dtype)
-            flat = torch.frombuffer(bytearray(data), dtype=kind) if data else torch.empty(0, dtype=kind)
-            return flat.reshape(shape).to(device or "cpu")
+            if not data:
+                return torch.empty(shape, dtype=kind, device=device or "cpu")
+            return torch.frombuffer(bytearray(data), dtype=kind).reshape(shape).to(device or "cpu")
         case ["array", dtype, shape, data]:
             return np.frombuffer(bytearray(data), dtype).reshape(shape)
         case ["scalar", array]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from trackmerge.collectives.team import Team
@@ -16,13 +17,18 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield path, tree
         return
     for key, branch in tree.items():
-        yield from leaves(branch, f"{path}[{key!r}]")
+        yield from leaves(branch, _extend(path, key))
 
 
 def rebuild(tree: Any, results: dict[str, Any], path: str = "") -> Any:
     if not isinstance(tree, Mapping):
         return results[path]
-    return {key: rebuild(branch, results, f"{path}[{key!r}]") for key, branch in tree.items()}
+    return {key: rebuild(branch, results, _extend(path, key)) for key, branch in tree.items()}
+
+
+def _extend(path: str, key: Any) -> str:
+    """A key from `np.unique` equals the Python value that another rank has, but prints differently."""
+    return f"{path}[{(key.item() if isinstance(key, np.generic) else key)!r}]"
 
 
 def common_paths(team: Team, name: str, described: list[dict[str, Any]]) -> list[str]:
