@@ -7,6 +7,9 @@ import pytest
 
 import trackmerge
 from tests.support import inside
+from tests.support.simulation import Simulation
+from trackmerge.probes import cuda
+from trackmerge.rank import clock, timers
 from trackmerge.rank.staging import Later, Staging
 
 
@@ -21,6 +24,61 @@ def test_staged_values_keep_their_precision_and_their_memory_is_reused():
         assert [float(later) for later in waiting[:3]] == pytest.approx([1001, 1, math.nan], nan_ok=True)
         assert all(later.tensor is None for later in waiting)
     assert len(staging._blocks) == 1
+
+
+class StandIn:
+    """The parts of `torch.cuda` that the timers call. Any two events are 7 ms apart."""
+
+    def __init__(self):
+        self.failing = ()
+
+    def __getattr__(self, name):
+        answers = {"Event": self, "memory_reserved": 1, "device_count": 1, "query": True, "elapsed_time": 7}
+
+        def call(*arguments, **options):
+            if name in self.failing:
+                raise RuntimeError(f"CUDA error in {name}")
+            return answers.get(name, 0)
+
+        return call
+
+
+@pytest.fixture
+def on_device(tmp_path, monkeypatch):
+    device, job = StandIn(), Simulation(tmp_path / "run", 1)
+    monkeypatch.setattr(cuda, "started", lambda: device)
+    monkeypatch.setattr(clock, "_POOLS", {})
+    monkeypatch.setattr(clock, "_EVENTS", [])
+    monkeypatch.setattr(timers, "_DEVICE_WAIT", 0)
+    own = timers.Timers(job.ranks[0].recorder, job.manifest.config)
+    own.start()
+    return device, job, own
+
+
+def test_a_cuda_error_stays_the_users_and_closing_goes_on(on_device):
+    device, job, own = on_device
+    with pytest.raises(RuntimeError, match="their own"):
+        for step in range(3):
+            with own.timed("load"):
+                job.ranks[0].log({"loss": 1}, step)
+            with own.timed("work"):
+                if step == 2:
+                    device.failing = ("record", "query", "is_current_stream_capturing", "current_device")
+                    job.ranks[0].recorder.devices_due = True
+                    raise RuntimeError("their own")
+    own.stop()
+    run = job.close()
+    assert run.history("time/load_ms") == [(0, 7), (1, 7)]
+    assert len(run.values("loss")) == 3
+
+
+def test_an_allocator_without_counters_does_not_stop_the_timers(on_device):
+    device, job, own = on_device
+    device.failing = ("memory_reserved",)
+    with own.timed("work"):
+        pass
+    own.stop()
+    assert job.close().values("time/work_ms") == [7]
 
 
 def busy_device(rank):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 from typing import Any
 
@@ -29,10 +30,13 @@ class Devices:
         """Call on the training thread: the current device is per thread, and a capture must not be disturbed."""
         if (cuda := started()) is None:
             return
-        if not self.uuids:
-            devices = map(cuda.get_device_properties, range(cuda.device_count()))
-            self.uuids = [str(getattr(device, "uuid", "")) for device in devices]
-        self.current = cuda.current_device()
+        with contextlib.suppress(
+            RuntimeError
+        ):  # An earlier kernel has failed, which the user's code will learn.
+            if not self.uuids:
+                devices = map(cuda.get_device_properties, range(cuda.device_count()))
+                self.uuids = [str(getattr(device, "uuid", "")) for device in devices]
+            self.current = cuda.current_device()
 
 
 def allocator(index: int) -> Readings:

@@ -1,4 +1,8 @@
-"""Moments on the training timeline: the host's clock, and on CUDA an event in the stream as well."""
+"""Moments on the training timeline: the host's clock, and on CUDA an event in the stream as well.
+
+After a kernel has failed, any CUDA call may raise. That error is for the user's own code to meet, so none
+leaves this module: it would replace theirs, and keep the tracker from closing.
+"""
 
 from __future__ import annotations
 
@@ -35,17 +39,21 @@ class Clock:
 
     def mark(self) -> Mark:
         """Call it only where the user's own code could launch a kernel."""
-        api = cuda.started()
-        if api is None or (device := self._device(api)) is None or api.is_current_stream_capturing():
+        if (api := cuda.started()) is None:
             return Mark()
-        pool = _POOLS.setdefault(device, deque())
-        if not pool:
-            if len(_EVENTS) >= _MAX_EVENTS:
+        try:
+            if (device := self._device(api)) is None or api.is_current_stream_capturing():
                 return Mark()
-            _EVENTS.append(api.Event(enable_timing=True))
-            pool.append(_EVENTS[-1])
-        event = pool.pop()
-        event.record(api.current_stream(device))
+            pool = _POOLS.setdefault(device, deque())
+            if not pool:
+                if len(_EVENTS) >= _MAX_EVENTS:
+                    return Mark()
+                _EVENTS.append(api.Event(enable_timing=True))
+                pool.append(_EVENTS[-1])
+            event = pool.pop()
+            event.record(api.current_stream(device))
+        except RuntimeError:
+            return Mark()
         return Mark(event, pool)
 
     def _device(self, api: Any) -> int | None:
@@ -53,7 +61,10 @@ class Clock:
         if self.device is None and time.monotonic() - self._searched > _SEARCH_INTERVAL:
             self._searched = time.monotonic()
             candidates = (api.current_device(), *range(api.device_count()))
-            self.device = next((index for index in candidates if api.memory_reserved(index)), None)
+            try:
+                self.device = next((index for index in candidates if api.memory_reserved(index)), None)
+            except RuntimeError:  # A pluggable allocator, such as RMM, keeps no counters.
+                self.device = candidates[0]
         return self.device
 
 
@@ -61,9 +72,12 @@ def milliseconds(start: Mark, end: Mark, *, ask_device: bool = True) -> float | 
     """None while the device has yet to pass both marks. It never waits."""
     if start.pool is None or start.pool is not end.pool:
         return (end.host - start.host) * 1000
-    if not ask_device or cuda.started().is_current_stream_capturing():
+    try:
+        if not ask_device or cuda.started().is_current_stream_capturing():
+            return None
+        if not (end.event.query() and start.event.query()):
+            return None
+        # Marks on two streams may be passed in either order.
+        return max(float(start.event.elapsed_time(end.event)), 0.0)
+    except RuntimeError:
         return None
-    if not (end.event.query() and start.event.query()):
-        return None
-    # Marks on two streams may be passed in either order.
-    return max(float(start.event.elapsed_time(end.event)), 0.0)
