@@ -81,6 +81,15 @@ def test_an_allocator_without_counters_does_not_stop_the_timers(on_device):
     assert job.close().values("time/work_ms") == [7]
 
 
+def test_no_copy_is_queued_during_a_capture(on_device):
+    import torch
+
+    on_device[0].is_current_stream_capturing = lambda: True
+    staging, weight = Staging(), Later(torch.tensor(3))
+    assert staging.copy([weight]) == staging._blocks == []
+    assert math.isnan(float(weight))
+
+
 def busy_device(rank):
     import torch
 
@@ -115,7 +124,7 @@ def capture(rank):
             tracker.log({"count": value}, step=0)
         with torch.cuda.graph(graph), tracker.timed("inside"):
             value += 1
-            tracker.log({"captured": value}, step=0)
+            tracker.log({"captured": value}, step=0, weight=value)
             time.sleep(1.5)  # The sender and the sampler both run meanwhile.
         graph.replay()
         tracker.log({"count": value}, step=1)

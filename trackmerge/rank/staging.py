@@ -7,10 +7,13 @@ not even an event query, which would break a graph capture.
 
 from __future__ import annotations
 
+import math
 import threading
 from typing import Any
 
 import numpy as np
+
+from trackmerge.probes import cuda
 
 _MARKER = 0x7FF4_7261_636B_6D67  # A signalling NaN, which no conversion or arithmetic produces.
 _BLOCK_VALUES = 8_192
@@ -66,6 +69,11 @@ class Staging:
     def copy(self, waiting: list[Later]) -> list[Copy]:
         import torch
 
+        if (api := cuda.started()) and api.is_current_stream_capturing():
+            # Only a weight gets this far. Its copy would join the graph, and each replay overwrite other values.
+            for later in waiting:
+                later.tensor, later.value = None, math.nan
+            return []
         # Stacking mixed dtypes would round one to the other.
         groups: dict[tuple[Any, Any], list[Later]] = {}
         for later in waiting:
