@@ -154,6 +154,17 @@ def test_two_models_with_an_optimizer_each_make_one_step(timed_job):
     assert_measured(run, "optimizer", taken)
 
 
+@pytest.mark.parametrize("stages", [["head", "", ""], ["head", "body", "head"]])
+def test_times_go_on_under_another_optimizer(timed_job, stages):
+    job = timed_job()
+    model, _, pause = instrumented(job, give_optimizer=False)
+    optimizers = [models.Optimizer(model.get_submodule(part).parameters(), pause) for part in stages]
+    for step in range(15):
+        job.ranks[0].log({"loss": models.train_step(model, optimizers[step // 5], pause)}, step)
+    # An optimizer for other parameters is at first taken to be the second one of a step.
+    assert steps(job.finish()) == [step for step in range(15) if step not in (5, 10) or "body" not in stages]
+
+
 def test_updates_by_hand_need_no_optimizer(timed_job):
     job = timed_job()
     model, _, pause = instrumented(job, give_optimizer=False, backward=6)

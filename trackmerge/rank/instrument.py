@@ -34,6 +34,8 @@ class Instruments:
         self._phases, self._clock = phases, clock
         self._models: weakref.WeakKeyDictionary[torch.nn.Module, Gradients] = weakref.WeakKeyDictionary()
         self._ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
+        self._roles: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._stepped: list[set[int]] = []  # The parameters of each role, by id.
         self._depth = self._stepping = 0
         self._training = self._trains_in_eval = self._in_closure = self._had_backward = False
         self._on_backward = Hook(self._backward)
@@ -165,7 +167,15 @@ class Instruments:
             if not self._stepping:
                 self._had_backward, self._depth = True, 0
                 self._end_pass()
-                self._phases.stepped(id(optimizer))
+                self._phases.stepped(self._roles.get(optimizer) or self._cast(optimizer))
+
+    def _cast(self, optimizer: Optimizer) -> int:
+        """Gives it a role, from 1. One for the same parameters as an earlier one, or more or fewer, succeeds it."""
+        held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+        roles = (role for role, earlier in enumerate(self._stepped, 1) if held <= earlier or held >= earlier)
+        if not (role := next(roles, 0)):
+            self._stepped.append(held)
+        return self._roles.setdefault(optimizer, role or len(self._stepped))
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         if (ours := self._ours.get(optimizer)) is None:

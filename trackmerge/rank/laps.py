@@ -30,7 +30,7 @@ class Laps:
         self._lap = Lap()
         self._waiting: deque[_Span | Lap] = deque()
         self._counts: dict[object, int] = {}
-        self._laps = self._implied = 0
+        self.updates = self._laps = self._implied = 0
         self._last_logged: int | None = None
         self._by_framework = self._collecting = False
 
@@ -65,8 +65,10 @@ class Laps:
                     self._collect()
 
     def count(self, optimizer: object) -> None:
-        """An optimizer has stepped. The one that steps most often gives the count."""
-        self._counts[optimizer] = self._counts.get(optimizer, 0) + 1
+        """An optimizer has stepped. It joins the latest update, unless it was part of that already."""
+        if self._counts.get(optimizer, 0) == self.updates:
+            self.updates += 1
+        self._counts[optimizer] = self.updates
         self._lap.stepped = True
         self._recorder.counts_steps = self._lap.hooked and not self._by_framework
 
@@ -109,7 +111,7 @@ class Laps:
         if not lap.entered and not lap.by_hand:
             return
         lap.counted = bool(self._counts) and not self._by_framework
-        lap.number = max(self._counts.values()) - lap.stepped if lap.counted else self._laps
+        lap.number = self.updates - lap.stepped if lap.counted else self._laps
         self._laps += 1
         if ask_device and self._recorder.devices_due:  # A rank that never logs must still learn its GPU.
             self._recorder.devices_due = False
