@@ -21,10 +21,14 @@ def predictions():
 def program(rank):
     import math
     import pickle
+    import time
+    from unittest import mock
 
     import numpy as np
     import torch
     from torch.utils.data import DistributedSampler
+
+    from trackmerge.collectives import roll_call
 
     dist = inside.group()
     groups = {1: [dist.new_group([r]) for r in range(3)][rank], 2: dist.new_group([0, 1]), 3: None}
@@ -96,6 +100,25 @@ def program(rank):
             "matrix": reduce(torch.bincount(4 * label + guess).reshape(4, 4), "sum", group=group).tolist(),
         }
 
+    # A job on three nodes was killed while ranks 0 and 2 waited for rank 1, and the store has outlived it.
+    def killed(*_):
+        raise RuntimeError("killed")
+
+    for case, calls_before in (("restarted", 1), ("restarted early", 0)):
+        with mock.patch.dict(os.environ, WORLD_SIZE="3", LOCAL_WORLD_SIZE="1"):
+            store = dist.PrefixStore(case, roll_call.group_store())
+            with mock.patch.multiple(roll_call, group_store=lambda store=store: store, _own_counters=set()):
+                for _ in range(calls_before):
+                    gather([rank])
+                if rank != 1:
+                    with mock.patch.object(roll_call, "_poll", killed):
+                        note(case, gather, [rank])
+                dist.barrier()
+                roll_call._own_counters.clear()
+                os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
+                time.sleep(0 if rank == 1 else 0.2)
+                note(case, lambda: [gather([rank], timeout=30) for _ in range(2)])
+
     dist.barrier()
     if rank == 1:
         inside.hear("gave-up")
@@ -140,6 +163,8 @@ def seen(shared_job):
         "nan 1": "nan",
         "nan 2": "nan",
         "unchanged": "([3.0, 3.0], [1.0, 1.0])",
+        "restarted": "[[0, 1, 2], [0, 1, 2]]",
+        "restarted early": "[[0, 1, 2], [0, 1, 2]]",
         "afterwards": "[0, 1, 2]",
     }.items(),
 )

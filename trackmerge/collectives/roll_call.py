@@ -2,12 +2,16 @@
 
 A collective that one rank never joins cannot be called off, and does not say who is missing. So the ranks
 count themselves first. The last to arrive, or the first to lose patience, writes a verdict that binds all.
+
+torchrun's store may keep its keys across a restart, and each node counts restarts for itself. So the keys belong
+to a *life* of the job. A rank that finds calls of its own that this process never made declares that life over.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import time
 from collections.abc import Callable
@@ -18,6 +22,9 @@ from trackmerge.wire.rendezvous import group_store
 _ALL_HERE = "all here"
 _LONGEST_PAUSE = 0.02
 _TIME_TO_READ = 1.0
+_TIME_TO_CONFIRM = 30.0
+
+_own_counters: set[str] = set()
 
 
 def await_ranks(call: str, rank: int, ranks: list[int], timeout: float) -> None:
@@ -37,24 +44,60 @@ def await_ranks(call: str, rank: int, ranks: list[int], timeout: float) -> None:
 class _RollCall:
     def __init__(self, store: Any, rank: int, ranks: list[int]) -> None:
         self._store, self._rank, self._ranks = store, rank, ranks
-        # torchrun's store keeps its keys across a restart.
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", 0)
-        self._prefix = f"trackmerge/{restart}/ranks-{hashlib.sha256(str(ranks).encode()).hexdigest()[:16]}"
-        self._round = store.add(f"{self._prefix}/calls/{rank}", 1)
+        env = os.environ
+        one_node = env.get("LOCAL_WORLD_SIZE") == env.get("WORLD_SIZE")
+        restart = env.get("TORCHELASTIC_RESTART_COUNT", 0) if one_node else 0
+        self._team = f"trackmerge/{restart}/ranks-{hashlib.sha256(str(ranks).encode()).hexdigest()[:16]}"
+        self._prefix, self._round = "", 0
 
     def hold(self, call: str, timeout: float) -> str:
+        lives = itertools.count()
+        while not (self._join(next(lives)) and (verdict := self._attend(call, timeout))):
+            self._store.add(f"{self._prefix}/over", 1)
+        return verdict
+
+    def _join(self, life: int) -> bool:
+        self._prefix = f"{self._team}/{life}"
+        if self._is_over():
+            return False
+        counter = f"{self._prefix}/calls/{self._rank}"
+        self._round = self._store.add(counter, 1)
+        if self._round == 1:
+            _own_counters.add(counter)
+        return counter in _own_counters
+
+    def _attend(self, call: str, timeout: float) -> str | None:
+        """None if the keys turn out to be those of an earlier life."""
         store = self._store
         if store.add(self._key("arrived"), 1) == len(self._ranks):
             self._propose(_ALL_HERE)
         # A blocking wait would hold up everyone else who uses this client.
-        elif not _poll(lambda: store.add(self._key("proposals"), 0) > 0, timeout):
+        elif not _poll(lambda: store.add(self._key("proposals"), 0) > 0 or self._is_misled(), timeout):
             self._propose(self._judge(call, timeout))
+        if self._is_misled():
+            return None
         text: str = store.get(self._key("verdict")).decode()
         if text != _ALL_HERE:
             self._let_others_read()
+        elif self._round == 1 and not self._confirm(max(timeout, _TIME_TO_CONFIRM)):
+            return None
         elif self._rank == self._ranks[0]:
             self._forget_last_round()
         return text
+
+    def _is_over(self) -> bool:
+        return bool(self._store.add(f"{self._prefix}/over", 0))
+
+    def _is_misled(self) -> bool:
+        """A rank that died before its first call left no trace, and learns of the restart from the others."""
+        return self._round == 1 and self._is_over()
+
+    def _confirm(self, timeout: float) -> bool:
+        """Whether the ranks that have arrived are alive."""
+        key, everyone = self._key("confirmed"), len(self._ranks)
+        self._store.add(key, 1)
+        _poll(lambda: self._store.add(key, 0) >= everyone or self._is_over(), timeout)
+        return bool(self._store.add(key, 0) >= everyone)
 
     def _propose(self, verdict: str) -> None:
         """The first proposal stands. In torch 2.2 the store has no `check`, and its `compare_set` crashes."""
