@@ -165,6 +165,16 @@ def test_times_go_on_under_another_optimizer(timed_job, stages):
     assert steps(job.finish()) == [step for step in range(15) if step not in (5, 10) or "body" not in stages]
 
 
+def test_optimizers_that_share_parameters_from_the_start_make_one_step(timed_job):
+    job = timed_job()
+    model, optimizer, pause = instrumented(job)
+    second = models.Optimizer(model.head.parameters(), pause)
+    for _ in range(4):
+        models.train_step(model, optimizer, pause)
+        models.train_step(model, second, pause)
+    assert steps(job.finish()) == [0, 1, 2, 3]
+
+
 def test_updates_by_hand_need_no_optimizer(timed_job):
     job = timed_job()
     model, _, pause = instrumented(job, give_optimizer=False, backward=6)

@@ -172,7 +172,12 @@ class Instruments:
     def _cast(self, optimizer: Optimizer) -> int:
         """Gives it a role, from 1. One for the same parameters as an earlier one, or more or fewer, succeeds it."""
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
-        roles = (role for role, earlier in enumerate(self._stepped, 1) if held <= earlier or held >= earlier)
+        late = self._phases.updates > 1  # Those of the first update work side by side, as in InfoGAN.
+        roles = (
+            role
+            for role, earlier in enumerate(self._stepped, 1)
+            if held == earlier or (late and (held < earlier or held > earlier))
+        )
         if not (role := next(roles, 0)):
             self._stepped.append(held)
         return self._roles.setdefault(optimizer, role or len(self._stepped))

@@ -39,6 +39,10 @@ class Phases:
         self._doubtful: tuple[Mark, Mark] | None = None  # The start of data and of a forward in eval mode.
         self._loading: tuple[Mark, Mark] | None = None  # The latest data phase that held no waiting.
 
+    @property
+    def updates(self) -> int:
+        return self._laps.updates
+
     def forward(self) -> None:
         self._begin_forward(self._clock.mark())
 
