@@ -20,12 +20,19 @@ def program(rank):
 
     class OwnMean(InOrder):
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            self.log({"loss": 0.0})
             return model(**inputs).loss
 
-    def train(kind, make=InOrder, **options):
+    class LikeBert(LlamaForCausalLM):
+        def forward(self, input_ids=None, labels=None, **kwargs):
+            output = super().forward(input_ids, **kwargs)
+            loss = torch.nn.functional.cross_entropy(output.logits[0, :-1], labels[0, 1:])
+            return type(output)(loss=loss, logits=output.logits)
+
+    def train(kind, make=InOrder, make_model=LlamaForCausalLM, **options):
         set_seed(0)
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-        model = LlamaForCausalLM(LlamaConfig(vocab_size=16, **sizes))
+        model = make_model(LlamaConfig(vocab_size=16, **sizes))
         tokens = torch.randint(16, (16, 12))
         data = [
             {"input_ids": row, "labels": row.masked_fill(torch.arange(12) >= 3 + n % 2 * 5 + n % 3, -100)}
@@ -64,6 +71,7 @@ def program(rank):
     train("plain", gradient_accumulation_steps=2, **every)
     train("wrapped", gradient_accumulation_steps=2, **every)
     train("mean", OwnMean, report_to=["tensorboard"])
+    train("bert", make_model=LikeBert, report_to=["tensorboard"])
     local = {"gradient_accumulation_steps": 2}
     if hasattr(TrainingArguments, "average_tokens_across_devices"):
         local["average_tokens_across_devices"] = False
@@ -122,6 +130,12 @@ def test_each_rank_has_its_loss_over_its_own_tokens(found, shared_job, tracker, 
 def test_loss_that_is_a_ranks_own_already_is_not_rescaled(found, shared_job, kind):
     run = runs.read_tensorboard(shared_job.folder / kind)
     assert run.history("ranks/train/loss/rank_1") == own_loss(shared_job, kind, 1)
+
+
+def test_loss_of_a_model_that_ignores_the_token_count_is_not_rescaled(found, shared_job):
+    run = runs.read_tensorboard(shared_job.folder / "bert")
+    ranks = zip(run.values("ranks/train/loss/rank_0"), run.values("ranks/train/loss/rank_1"), strict=True)
+    assert [sum(pair) / 2 for pair in ranks] == pytest.approx(run.values("train/loss"), abs=1e-3) != []
 
 
 def test_system_stats_and_phases_are_added(found):

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import dis
-import inspect
 from typing import Any
 
 import torch
 
-from trackmerge.integrations.relay import defining_class
+from trackmerge.integrations.transformers import token_count
 
 
 class OwnLoss:
@@ -20,20 +18,26 @@ class OwnLoss:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
+        self.is_in_step = False
         self._training_step, trainer.training_step = trainer.training_step, self.training_step
-        if hasattr(trainer, "get_batch_samples") and _uses_token_count(trainer):
+        if hasattr(trainer, "get_batch_samples"):
             self._get_batch_samples = trainer.get_batch_samples
             trainer.get_batch_samples = self.get_batch_samples
         self.reset()
 
     def reset(self) -> None:
+        self._is_rescaled = token_count.is_used(self._trainer)  # `model_init` makes a new model for each run.
         self._step: Any = None
         self._share: Any = None  # This rank's tokens in the step, over the mean of all ranks.
         self._total: Any = 0.0
         self._steps: Any = 0
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        loss = self._training_step(*args, **kwargs)
+        self.is_in_step = True
+        try:
+            loss = self._training_step(*args, **kwargs)
+        finally:
+            self.is_in_step = False
         part = loss.detach().float().mean()
         self._step = part if self._step is None else self._step + part
         return loss
@@ -55,7 +59,7 @@ class OwnLoss:
             if earlier:
                 accelerator.gather = earlier
             shares = [own.sum() / every.float().mean() for own, every in counts if _is_count(own)]
-            self._share = shares[-1] if shares else None
+            self._share = shares[-1] if shares and self._is_rescaled else None
 
     def end_step(self) -> None:
         loss, share, self._step = self._step, self._share, None
@@ -76,18 +80,3 @@ class OwnLoss:
 
 def _is_count(value: Any) -> bool:
     return torch.is_tensor(value) and value.numel() == 1 and not value.is_floating_point()
-
-
-def _uses_token_count(trainer: Any) -> bool:
-    """Many a `compute_loss` accepts the count and ignores it. Its loss is this rank's own mean already."""
-    kind = defining_class(trainer, "compute_loss")
-    code = getattr(inspect.unwrap(trainer.compute_loss), "__code__", None)
-    if code is None or (kind and kind.__module__.startswith("transformers.")):
-        return True
-    arguments = inspect.getargs(code)
-    carriers = {"num_items_in_batch", arguments.varargs, arguments.varkw} - {None}
-    for instruction in dis.get_instructions(code):
-        names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
-        if "LOAD" in instruction.opname and not carriers.isdisjoint(names):
-            return True
-    return False

@@ -61,7 +61,8 @@ class TrackmergeCallback(TrainerCallback):
         self._loss.end_step()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-        if logs and "loss" in logs and self.tracker._running:
+        # A `compute_loss` that logs a `loss` of its own does not end the Trainer's window.
+        if logs and "loss" in logs and self.tracker._running and not self._loss.is_in_step:
             loss, steps = self._loss.take()
             key = self.tracker._reporters.loss_key()
             self.tracker._log_reduced({key: loss}, state.global_step, steps, Op.SHARE)
