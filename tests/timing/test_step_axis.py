@@ -98,6 +98,8 @@ def test_evaluation_is_no_part_of_a_step(timed_job, mode):
         taken.append(pause.take())
         if step % 4 == 0:
             job.ranks[0].log({"loss": loss}, step)
+        if mode == "no_grad" and step % 3 == 2:
+            continue
         model.train(mode == "no_grad")
         with torch.inference_mode(mode == "inference"), torch.set_grad_enabled(mode == "eval"):
             for batch in range(2):
@@ -110,6 +112,19 @@ def test_evaluation_is_no_part_of_a_step(timed_job, mode):
     assert_measured(run, "data", taken)
     assert_measured(run, "forward", taken)
     assert min(run.values("time/step_ms")) < 12 + 24
+
+
+def test_a_forward_without_gradients_in_every_step_is_part_of_it(timed_job):
+    job = timed_job()
+    model, optimizer, pause = instrumented(job, data=6, forward=6)
+    for _ in range(6):
+        pause("data")
+        with torch.no_grad():
+            model(torch.ones(2, 8))
+        models.train_step(model, optimizer, pause)
+    run = job.finish()
+    assert steps(run) == list(range(6))
+    assert min(run.values("time/data_ms")[2:] + run.values("time/forward_ms")[2:]) >= 12
 
 
 def test_a_model_that_trains_in_eval_mode_is_timed(timed_job):

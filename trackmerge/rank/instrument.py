@@ -26,6 +26,7 @@ from trackmerge.rank.phases import Phases
 
 _MAX_OUTPUTS = 4
 _MAX_NESTING = 3
+_RECURRING = 3  # Steps in a row. Evaluation often comes both before and after the first.
 
 
 class Instruments:
@@ -36,6 +37,7 @@ class Instruments:
         self._ours: weakref.WeakKeyDictionary[Optimizer, bool] = weakref.WeakKeyDictionary()
         self._roles: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._stepped: list[set[int]] = []  # The parameters of each role, by id.
+        self._without_gradients = range(0)  # The latest run of updates that were followed by such a forward.
         self._depth = self._stepping = 0
         self._training = self._trains_in_eval = self._in_closure = self._had_backward = False
         self._on_backward = Hook(self._backward)
@@ -95,13 +97,23 @@ class Instruments:
         if not self._in_closure:
             self._stepping = 0  # A step that raised never ran its second hook.
         grad = torch.is_grad_enabled()
-        self._training = grad and (model.training or self._trains_in_eval)
+        self._training = (
+            (model.training or self._trains_in_eval) if grad else model.training and self._recurs()
+        )
         if not self._training:
             self._phases.evaluation(True, may_train=grad)
             return
         self._end_pass()
         self._phases.forward()
         self._phases.averages = bool(wrapper and getattr(wrapper(), "require_backward_grad_sync", False))
+
+    def _recurs(self) -> bool:
+        """A forward without gradients in every step, as of a GAN's generator, is no evaluation."""
+        updates, seen = self._phases.updates, self._without_gradients
+        if updates not in seen:
+            seen = range(seen.start if updates == seen.stop else updates, updates + 1)
+        self._without_gradients = seen
+        return len(seen) >= _RECURRING
 
     def _after_forward(self, model: torch.nn.Module, inputs: Any, output: Any) -> None:
         if model not in self._models or not self._depth:
