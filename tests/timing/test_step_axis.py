@@ -361,3 +361,16 @@ def test_steps_a_second_needs_no_log(timed_job):
     run = job.finish()
     expected = 1000 / statistics.median(run.values("time/step_ms"))
     assert statistics.median(run.values("rate/steps_per_second")) == pytest.approx(expected, rel=0.3)
+
+
+def test_steps_a_second_allows_for_time_in_eval_mode(timed_job):
+    job = timed_job()
+    model, optimizer, pause = instrumented(job, generate=20)
+    for _ in range(4):
+        pause("generate")
+        with torch.no_grad():
+            model.eval()(torch.ones(2, 8))
+        models.train_step(model.train(), optimizer, pause)
+    run = job.finish()
+    assert max(run.values("rate/steps_per_second")) <= 50
+    assert min(run.values("time/step_ms")) < 20

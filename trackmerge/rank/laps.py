@@ -14,6 +14,9 @@ from trackmerge.rank.clock import Mark
 from trackmerge.rank.recorder import Recorder
 
 _MAX_WAITING = 2_000
+OUTSIDE = (
+    "\ud800"  # Time before a step that is in no phase, but lowers the rate. No block can have this name.
+)
 
 # Where to add it, its phase, its start, its end, and a span whose length is to count as data instead.
 _Span = tuple[dict[str, float], str, Mark, Mark, tuple[Mark, Mark] | None]
@@ -132,9 +135,10 @@ class Laps:
         return not waiting
 
     def _record(self, times: dict[str, float], step: int | None, count: int | None) -> None:
+        outside = times.pop(OUTSIDE, 0.0)
         named = {keys.phase(phase): value for phase, value in times.items()}
         if count is not None and self._recorder.counts_steps and times.get("step"):
-            named[keys.STEP_RATE] = 1000 / times["step"]
+            named[keys.STEP_RATE] = 1000 / (times["step"] + outside)
         if named:
             self._recorder.record_times(named, step, count)
 

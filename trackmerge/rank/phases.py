@@ -17,7 +17,7 @@ import time
 
 from trackmerge.rank import identity
 from trackmerge.rank.clock import Clock, Mark
-from trackmerge.rank.laps import Laps
+from trackmerge.rank.laps import OUTSIDE, Laps
 from trackmerge.rank.recorder import Recorder
 
 logger = logging.getLogger(__name__)
@@ -38,6 +38,7 @@ class Phases:
         self._logged: Mark | None = None
         self._doubtful: tuple[Mark, Mark] | None = None  # The start of data and of a forward in eval mode.
         self._loading: tuple[Mark, Mark] | None = None  # The latest data phase that held no waiting.
+        self._outside: tuple[Mark, Mark] | None = None  # The evaluation since the last training forward.
 
     @property
     def updates(self) -> int:
@@ -64,6 +65,7 @@ class Phases:
         if begins:
             self._settle(now)
             self._doubtful = (self._since, now) if may_train else None
+        self._outside = (self._outside[0] if self._outside else self._since, now)
         self._laps.evaluating = True
         self._since, self.phase = now, "data"
         self._show("evaluation")
@@ -72,7 +74,7 @@ class Phases:
         """Says whether this proves that a forward in eval mode was part of training."""
         doubtful = self._doubtful
         if doubtful:
-            self._since = doubtful[0]
+            self._since, self._outside = doubtful[0], None
             self._begin_forward(doubtful[1])
         if self.phase != "backward":
             self._turn("backward", self._clock.mark())
@@ -122,6 +124,9 @@ class Phases:
         self._settle(now)
         self._laps.enter("forward")
         self._laps.evaluating, self._doubtful = False, None
+        if self._outside:
+            self._laps.add(OUTSIDE, *self._outside, by_hand=True)
+            self._outside = None
         if pure:
             self._loading = (self._since, now)
         self._turn("forward", now)
