@@ -60,6 +60,16 @@ def test_an_instrumented_model_can_be_exported_and_traced(timed_job):
     assert torch.equal(torch.jit.trace(model, inputs)(*inputs), expected)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model_is_timed_and_can_still_be_saved(timed_job):
+    job, (model, optimizer) = timed_job(), make()
+    model = torch.jit.script(model)
+    job.timers[0].instrument(model, optimizer)
+    train(model, optimizer)
+    torch.jit.save(copy.deepcopy(model), io.BytesIO())
+    assert len(job.finish().values("time/forward_ms")) == 4
+
+
 @pytest.mark.parametrize("order", ["compile first", "instrument first", "in place"])
 def test_compiling_gives_one_whole_graph(timed_job, order, caplog):
     expected = train(*make())

@@ -61,9 +61,10 @@ class Instruments:
         wrapper = next((part for part in model.modules() if isinstance(part, DistributedDataParallel)), None)
         self._hook_waits(model, wrapper)
         before = partial(self._before_forward, wrapper and weakref.ref(wrapper))
+        # A scripted module refuses hooks, since TorchScript would skip them. A call from Python runs them.
         self._handles += [
-            model.register_forward_pre_hook(Hook(before), prepend=True),
-            model.register_forward_hook(Hook(self._after_forward), always_call=True),
+            torch.nn.Module.register_forward_pre_hook(model, Hook(before), prepend=True),
+            torch.nn.Module.register_forward_hook(model, Hook(self._after_forward), always_call=True),
         ]
 
     def remove(self) -> None:
