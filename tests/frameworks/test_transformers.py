@@ -13,6 +13,7 @@ def program(rank):
     import torch
     import wandb
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
+    from transformers.integrations import TensorBoardCallback
 
     class InOrder(Trainer):
         def _get_train_sampler(self, *_):
@@ -57,6 +58,8 @@ def program(rank):
         arguments = TrainingArguments(kind, max_steps=4, logging_steps=2, save_steps=2, **usual, **options)
         trainer = make(model=model, args=arguments, train_dataset=data, eval_dataset=data[:2])
         tracker = trackmerge.wrap(trainer, close_timeout=90) if kind != "plain" else None
+        if kind == "local":  # A reporter that comes after `wrap`.
+            trainer.add_callback(TensorBoardCallback)
         trainer.train()
         if kind == "wrapped":
             tracker.log({"afterwards": rank}, step=4)
@@ -75,7 +78,7 @@ def program(rank):
     local = {"gradient_accumulation_steps": 2}
     if hasattr(TrainingArguments, "average_tokens_across_devices"):
         local["average_tokens_across_devices"] = False
-    train("local", report_to=["tensorboard"], **local)
+    train("local", report_to=[], **local)
 
 
 @pytest.fixture(scope="module")

@@ -72,5 +72,12 @@ class TrackmergeEndCallback(TrainerCallback):
     def __init__(self, tracker: TrainerTracker) -> None:
         self._tracker = tracker
 
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        """Moves our other callback behind any reporter that was added after `wrap`."""
+        callbacks = self._tracker._trainer.callback_handler.callbacks
+        for ours in [each for each in callbacks if isinstance(each, TrackmergeCallback)]:
+            callbacks.remove(ours)
+            callbacks.append(ours)
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._tracker._end("finished")
