@@ -79,6 +79,31 @@ def test_ranks_that_never_log_share_rank_0s_steps(timed_job, axis):
     assert job.finish().history("ranks/time/forward_ms/count") == [(step, 2) for step in axis]
 
 
+@pytest.mark.parametrize("hooks", [True, False])
+def test_a_log_on_the_epochs_number_does_not_move_the_times(timed_job, hooks):
+    job = timed_job()
+    parts = instrumented(job) if hooks else None
+    for step in range(26):
+        with job.timers[0].timed("work"):
+            if parts:
+                models.train_step(*parts)
+        if step % 5 == 0:
+            job.ranks[0].log({"loss": 1}, step)
+        if step % 8 == 7:
+            job.ranks[0].log({"epoch_loss": 1}, step // 8)
+    assert sorted(steps(job.finish(), "work")) == list(range(26))
+
+
+def test_logs_of_long_epochs_alone_leave_times_on_the_optimizers_count(timed_job):
+    job = timed_job()
+    parts = instrumented(job)
+    for epoch in range(2):
+        for _ in range(140):
+            models.train_step(*parts)
+        job.ranks[0].log({"loss": 1}, epoch)
+    assert steps(job.finish()) == list(range(280))
+
+
 def test_a_job_that_never_logs_reports_while_it_runs(timed_job):
     job = timed_job()
     parts = instrumented(job)

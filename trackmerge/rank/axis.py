@@ -60,6 +60,8 @@ class Axis:
     def add(self, lap: Lap) -> None:
         if lap.counted != self._counted:
             self._change_numbering(lap)
+        if self._anchor is None and self._waited and lap.counted and (lap.step or 0) < lap.number // 2:
+            lap.step = None  # Times are on the optimizer's count already, and this log counts epochs.
         held = self._held
         if held and held[-1].number == lap.number:
             held[-1].absorb(lap)
@@ -95,6 +97,16 @@ class Axis:
             self._first_anchor(logged)
         done = 0
         for index, lap in enumerate(laps):
+            if lap.step is not None and self._anchor and lap.step < self._anchor[1]:
+                # The steps may begin anew, or this log may be on another axis. The next one tells.
+                following = next(
+                    (each.step for each in self._held[index + 1 :] if each.step is not None), None
+                )
+                if following is None and not overdue:
+                    del self._held[:done]
+                    return
+                if following is not None and following > self._anchor[1]:
+                    lap.step = None
             if lap.step is not None:
                 self._reach(lap.number, lap.step, laps[done:index])
                 self._place(lap, lap.step)
