@@ -142,6 +142,12 @@ def test_corrections_epochs_attempts_and_odd_values(show, tmp_path):
     assert lines(page, "util_<rank>") == {f"rank {rank}": [[0, rank]] for rank in range(3)}
 
 
+def test_values_that_differ_only_by_rounding_are_drawn(show, tmp_path):
+    page = show(Journal(tmp_path, 1).log("clipped_norm", [1, 1.0000001, 1]).close())
+    scale = card(page, "clipped_norm").evaluate("(node) => cards.get(node).plots[0].scales.y")
+    assert scale["min"] < 1 < scale["max"]
+
+
 def test_an_empty_run_and_a_journal_without_detail_say_so(show, tmp_path):
     assert "Nothing has been logged" in show(Journal(tmp_path / "empty", 2).close()).inner_text("#findings")
     full = Journal(tmp_path / "full", 500, limit=4000).log(

@@ -38,6 +38,13 @@ function cellText(grid, column, member) {
   return (grid.rough ? "≈ " : "") + (text(low) === text(high) ? text(low) : `${text(low)} to ${text(high)}`);
 }
 
+// uPlot rounds a range such as 1 to 1.0000001 to nothing, and then makes ticks until memory runs out.
+function valueRange(_, min, max) {
+  if (min == null) return [null, null];
+  const margin = min === max ? 0 : Math.max(1e-4 * Math.abs(max) - (max - min), 0) / 2;
+  return uPlot.rangeNum(min - margin, max + margin, 0.1, true);
+}
+
 class Card {
   // `page` holds what all cards share: `pinned`, `colouring`, `toggle(rank)` and `tip(lines, event)`.
   constructor(chart, roster, page) {
@@ -114,6 +121,7 @@ class Card {
     const plot = this.plot(data, (x, y) => this.lineTip(lines.filter((_, i) => plot.series[i + 1].show), x, y), {
       height: this.shares.height > 1 ? 190 : 290,
       series: [{}, ...series],
+      y: { range: valueRange },
       bands: this.shares.height > MAX_DRAWN ? [{ series: [1, 2], fill: "#aab3c044" }] : [],
       axes: [this.xAxis(), { ...AXIS, size: 56, values: (_, ticks) => ticks.map((tick) => number(tick)) }],
       draw: (drawn) => this.markBroken(drawn),
