@@ -42,6 +42,14 @@ class Model(pl.LightningModule):
 
     def test_step(self, batch, index, dataloader_idx):
         self.log("test", batch.mean(), batch_size=len(batch))
+        if dataloader_idx == 0:
+            self.log("named", batch.mean(), batch_size=len(batch), add_dataloader_idx=False)
+            self.log("named_sum", batch.sum(), reduce_fx="sum", add_dataloader_idx=False)
+        else:
+            self.log("other", 1.0, batch_size=1, add_dataloader_idx=False)
+
+    def on_test_batch_end(self, *_, **__):
+        self.log("batches", 1.0, reduce_fx="sum")
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.01)

@@ -175,5 +175,5 @@ def test_private_names_are_there_and_have_fallbacks(caplog):
     assert private.prefix(CSVLogger(".", prefix="p")) == "p-"
     assert private.wandb_axis(lit.pl.loggers.WandbLogger(sync_tensorboard=True)) == "global_step"
     changed = SimpleNamespace(global_step=3, fit_loop=SimpleNamespace(epoch_loop=None))
-    assert (private.logging_step(changed), private.rules(changed), private.prefix(changed)) == (3, {}, "")
+    assert (private.logging_step(changed), private.rules(changed, {}), private.prefix(changed)) == (3, {}, "")
     assert "plain mean" in caplog.text

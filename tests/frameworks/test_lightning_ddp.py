@@ -94,6 +94,10 @@ def test_epoch_mean_is_exact_over_shards_of_six_and_five(run):
     assert run.values("test/dataloader_idx_0") == [pytest.approx(6.0)]
 
 
+def test_first_loader_stays_exact_when_its_keys_have_no_index(run):
+    assert (run.values("named"), run.values("named_sum")) == ([pytest.approx(6.0)], [66])
+
+
 def test_step_is_a_plain_mean_and_epoch_a_weighted_one(run):
     assert (run.values("both_step"), run.values("both_epoch")) == ([0.5] * 8, [0.75] * 2)
 

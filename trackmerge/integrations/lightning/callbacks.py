@@ -6,7 +6,7 @@ import functools
 import importlib
 from typing import Any
 
-from trackmerge.integrations.lightning import padding
+from trackmerge.integrations.lightning import padding, private
 from trackmerge.integrations.lightning.tracker import LoggerTracker, living
 
 
@@ -80,6 +80,19 @@ class _TrainerHooks:
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         _check_padding(trainer, trainer.test_dataloaders)
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        # Keys with `add_dataloader_idx=False` may be reset when the next loader begins, and are logged later.
+        for tracker in _trackers(trainer) if dataloader_idx and not batch_idx else ():
+            tracker._earlier_rules.update(private.epoch_rules(trainer))
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        for tracker in _trackers(trainer):
+            tracker._earlier_rules.clear()
+
+    on_test_batch_start, on_test_end = on_validation_batch_start, on_validation_end
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _trainer_callback, (self.package,)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import sys
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from trackmerge.records import Op
@@ -22,18 +24,39 @@ class Rule(NamedTuple):
     rank_zero_only: bool = False
 
 
-def rules(trainer: Any) -> dict[str, Rule]:
-    """For the values of `self.log` that the Trainer is handing to its loggers at this moment."""
-    try:
-        results = trainer._results
-        if results is None or trainer.lightning_module._current_fx_name is not None:
+def rules(trainer: Any, earlier: Mapping[str, Rule]) -> dict[str, Rule]:
+    """For the values of `self.log` that the Trainer is handing to its loggers at this moment.
+
+    `earlier` has the `epoch_rules` of the loaders that the evaluation under way has finished.
+    """
+    with _unless_changed():
+        if trainer._results is None or trainer.lightning_module._current_fx_name is not None:
             return {}  # Inside a hook, it is the user who calls the logger.
         on_step = trainer._logger_connector._first_loop_iter is not None
-        found = {"epoch": Rule(Op.SAME)}
-        for result in results.values():
-            meta = result.meta
-            if meta.logger and not result.has_reset and (meta.on_step if on_step else meta.on_epoch):
-                found[results._forked_name(result, on_step)[1]] = _rule(result, on_step)
+        return {"epoch": Rule(Op.SAME), **({} if on_step else earlier), **_rules(trainer._results, on_step)}
+    return {}
+
+
+def epoch_rules(trainer: Any) -> dict[str, Rule]:
+    with _unless_changed():
+        return _rules(trainer._results, on_step=False)
+    return {}
+
+
+def _rules(results: Any, on_step: bool) -> dict[str, Rule]:
+    return {
+        results._forked_name(result, on_step)[1]: _rule(result, on_step)
+        for result in results.values()
+        if result.meta.logger
+        and not result.has_reset
+        and (result.meta.on_step if on_step else result.meta.on_epoch)
+    }
+
+
+@contextlib.contextmanager
+def _unless_changed() -> Iterator[None]:
+    try:
+        yield
     except (AttributeError, KeyError, TypeError) as error:
         if "rules" not in _warned:
             _warned.add("rules")
@@ -42,8 +65,6 @@ def rules(trainer: Any) -> dict[str, Rule]:
                 "their plain mean. For exact values, use trackmerge.reduce.",
                 error,
             )
-        return {}
-    return found
 
 
 def _rule(result: Any, on_step: bool) -> Rule:

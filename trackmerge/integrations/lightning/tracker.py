@@ -26,6 +26,7 @@ class LoggerTracker(HostedTracker):
         self._logger_lock = threading.RLock()  # Few loggers expect calls from two threads.
         self._trainer: Any = None
         self._last_step: int | None = None
+        self._earlier_rules: dict[str, private.Rule] = {}
         self._expects_ranks = self._expects_trainer = False
         living[self._token] = self
 
@@ -43,7 +44,7 @@ class LoggerTracker(HostedTracker):
     def _enter(self, trainer: Any) -> None:
         if self._trainer is not trainer or self._state != "open":
             self._begin(Identity(trainer.global_rank, trainer.world_size))
-            self._trainer = trainer
+            self._trainer, self._earlier_rules = trainer, {}
             self._timers.framework_step = self._current_step
 
     def _end(self, outcome: Outcome) -> None:
@@ -77,7 +78,7 @@ class LoggerTracker(HostedTracker):
 
     def _log_numbers(self, numbers: Mapping[str, Any], step: int | None) -> None:
         trainer, name = self._trainer, targets.namer(self._logger)
-        rules = private.rules(trainer) if trainer else {}
+        rules = private.rules(trainer, self._earlier_rules) if trainer else {}
         calls: dict[private.Rule, dict[str, Any]] = defaultdict(dict)
         for key, value in numbers.items():
             calls[rules.get(key, private.Rule())][name(key)] = value
