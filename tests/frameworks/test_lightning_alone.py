@@ -15,7 +15,7 @@ import trackmerge
 from tests.frameworks import lit
 from tests.frameworks.reading import read_csv
 from tests.support import inside
-from trackmerge.integrations.lightning import private
+from trackmerge.integrations.lightning import padding, private
 
 CSVLogger = lit.pl.loggers.CSVLogger
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -166,6 +166,21 @@ def test_manual_optimization_with_two_optimizers_trains_as_before(folder):
     lit.trainer(trackmerge.wrap(CSVLogger(".")), max_epochs=1).fit(wrapped)
     assert lit.weights(wrapped) == lit.weights(plain)
     assert sorted(step for step, _ in written(folder).history("time/optimizer_ms")) == [0, 1, 2, 3]
+
+
+def test_sampler_that_shards_without_padding_draws_no_warning(caplog, monkeypatch):
+    class Uneven(torch.utils.data.DistributedSampler):
+        def __len__(self):
+            return len(range(self.rank, len(self.dataset), self.num_replicas))
+
+    class Own(torch.utils.data.DistributedSampler):
+        def __init__(self):
+            self.num_samples = 6
+
+    monkeypatch.setattr(padding, "_warned", set())
+    samplers = [Uneven(lit.SCORES, 2, 0), Own()]
+    padding.warn_once([torch.utils.data.DataLoader(lit.SCORES, sampler=sampler) for sampler in samplers])
+    assert caplog.text == ""
 
 
 def test_private_names_are_there_and_have_fallbacks(caplog):

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from trackmerge.integrations.relay import defining_class
+
 logger = logging.getLogger(__name__)
 
 _warned: set[str] = set()
@@ -13,8 +15,12 @@ _warned: set[str] = set()
 
 def warn_once(loaders: Any) -> None:
     for sampler in () if _warned else _samplers(loaders):
-        size = len(sampler.dataset)
-        if (repeats := len(sampler) * sampler.num_replicas - size) > 0:
+        try:
+            size = len(sampler.dataset)
+            repeats = sampler.total_size - size
+        except (AttributeError, TypeError):
+            continue  # A subclass that has only borrowed the name, so that Lightning leaves it in place.
+        if repeats > 0:
             _warned.add("padding")
             logger.warning(
                 "trackmerge: the sampler pads %d evaluation samples with %d repeated, to divide them among %d "
@@ -35,5 +41,6 @@ def _samplers(loaders: Any) -> Iterator[Any]:
             yield from _samplers(loader)
         return
     for holder in (loaders, getattr(loaders, "batch_sampler", None)):
-        if isinstance(sampler := getattr(holder, "sampler", None), DistributedSampler):
+        # A subclass with a length of its own may give each rank another.
+        if defining_class(sampler := getattr(holder, "sampler", None), "__len__") is DistributedSampler:
             yield sampler
