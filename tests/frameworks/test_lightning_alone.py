@@ -183,6 +183,17 @@ def test_sampler_that_shards_without_padding_draws_no_warning(caplog, monkeypatc
     assert caplog.text == ""
 
 
+def test_logger_that_lightning_has_muted_stays_silent(folder, caplog, monkeypatch):
+    """As on rank 1, when a script goes on to test on one device after a distributed fit."""
+    from lightning_utilities.core.rank_zero import rank_zero_only
+
+    logger = trackmerge.wrap(lit.pl.loggers.MLFlowLogger(tracking_uri=f"sqlite:///{folder}/mlflow.db"))
+    monkeypatch.setattr(rank_zero_only, "rank", 1)
+    monkeypatch.setattr(lit.pl.utilities.rank_zero_only, "rank", 1)
+    lit.trainer(logger).validate(lit.Model(), verbose=False)
+    assert [record.message for record in caplog.records if record.name.startswith("trackmerge")] == []
+
+
 def test_private_names_are_there_and_have_fallbacks(caplog):
     trainer = lit.trainer(False)
     trainer.fit_loop.epoch_loop._batches_that_stepped += 5

@@ -51,8 +51,10 @@ def namer(logger: Any) -> Callable[[str], str]:
 def open_target(
     logger: Any, config: Config, lock: threading.RLock, current_step: Callable[[], int | None]
 ) -> Target:
-    beneath = None if config.disabled else _beneath(logger, config, current_step)
-    passed_over = _is_stock(logger) and not config.disabled
+    # A Trainer on one device may run in a process whose loggers Lightning has muted. They have no run there.
+    hands_off = config.disabled or private.launcher_rank() != 0
+    beneath = None if hands_off else _beneath(logger, config, current_step)
+    passed_over = _is_stock(logger) and not hands_off
     if passed_over and beneath:
         return beneath
     write = (
