@@ -194,6 +194,15 @@ def test_logger_that_lightning_has_muted_stays_silent(folder, caplog, monkeypatc
     assert [record.message for record in caplog.records if record.name.startswith("trackmerge")] == []
 
 
+def test_fractional_step_goes_to_the_logger_as_before(caplog):
+    inner = Keeping()
+    logger = trackmerge.wrap(inner)
+    for step in (0.5, torch.tensor(1.5)):
+        logger.log_metrics({"x": 1}, step)
+    assert inner.calls == [(0.5, {"x": 1}), (1.5, {"x": 1})]
+    assert caplog.text.count("no whole number") == 1
+
+
 def test_private_names_are_there_and_have_fallbacks(caplog):
     trainer = lit.trainer(False)
     trainer.fit_loop.epoch_loop._batches_that_stepped += 5

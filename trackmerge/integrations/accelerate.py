@@ -45,7 +45,7 @@ class AcceleratorTracker(HostedTracker):
         return None if self._who.rank else self._accelerator
 
     def _log(self, values: Mapping[str, Any], step: int | None = None, log_kwargs: Any = None) -> None:
-        if self._merges():
+        if self._can_place(step) and self._merges():
             numbers, values = split(values)
             # Each tracker shows a nested dict in its own way, so it goes to them as well.
             nested = {key: _numbers_in(value) for key, value in values.items() if isinstance(value, Mapping)}

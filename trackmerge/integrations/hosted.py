@@ -6,12 +6,15 @@ at each end, and opens again when there is more to log.
 
 from __future__ import annotations
 
+import logging
 import os
 import weakref
 from typing import Any
 
 from trackmerge.records import Config, Outcome
 from trackmerge.tracker import Identity, Target, Tracker, current_identity
+
+logger = logging.getLogger(__name__)
 
 # Between stretches often only rank 0 logs, and then the other ranks never connect.
 _WAIT_BETWEEN_STRETCHES = 5.0
@@ -22,7 +25,7 @@ class HostedTracker(Tracker):
         super().__init__(self._open_targets, config, name, token)
         self._pid = os.getpid()
         self._rounds = 0  # Hubs that all ranks have used. The ranks find the next one by this number.
-        self._running = self._paused = self._has_run = False
+        self._running = self._paused = self._has_run = self._warned_of_step = False
         self._models: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def _open_targets(self) -> list[Target]:
@@ -66,6 +69,19 @@ class HostedTracker(Tracker):
                 self._end("finished")  # This process logged alone, and has launched the other ranks since.
         self._bind()
         return self._state == "open" and self._binding is not None
+
+    def _can_place(self, step: Any) -> bool:
+        """Points have whole steps, but the frameworks' own loggers also take a fraction of an epoch."""
+        number = step.item() if getattr(step, "shape", None) in ((), (1,)) else step
+        if not isinstance(number, float) or number.is_integer():
+            return True
+        if not (self._warned_of_step or self._config.disabled):
+            self._warned_of_step = True
+            logger.warning(
+                "trackmerge: step %r is no whole number, so such calls are not merged, and count on rank 0 only.",
+                number,
+            )
+        return False
 
     def _bind(self, who: Identity | None = None, training_thread: int | None = None) -> None:
         if self._paused:

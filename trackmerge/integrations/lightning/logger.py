@@ -29,7 +29,7 @@ class WrappedLogger:
         self, metrics: Mapping[str, Any], step: int | None = None, *args: Any, **kwargs: Any
     ) -> None:
         # Further arguments are a subclass's own, and cannot follow a value through the merge.
-        if not (args or kwargs) and self.tracker._merges():
+        if not (args or kwargs) and self.tracker._can_place(step) and self.tracker._merges():
             numbers, metrics = split(metrics)
             self.tracker._log_numbers(numbers, step)
             if not metrics:
