@@ -10,6 +10,8 @@ from tests.support import inside, runs
 
 
 def program(rank):
+    import pickle
+
     import torch
     import wandb
     from accelerate import Accelerator
@@ -21,6 +23,7 @@ def program(rank):
         def log(self, values, step=None):
             inside.FileSink(f"{kind}/rows.jsonl").write([trackmerge.Row(step, 0, values)])
 
+    globals()["Own"], Own.__qualname__ = Own, "Own"  # So that it can be pickled.
     for kind in ("plain", "wrapped"):
         os.makedirs(kind, exist_ok=True)
         accelerator = Accelerator(
@@ -29,6 +32,8 @@ def program(rank):
         if kind == "wrapped":
             tracker = trackmerge.wrap(accelerator, close_timeout=150)
             assert trackmerge.wrap(accelerator) is tracker
+            if rank:
+                pickle.loads(pickle.dumps(accelerator)).log({"from a copy": 1}, step=0)
             tracker.log({"early": rank}, step=0)
         torch.manual_seed(0)
         layer = torch.nn.Linear(1, 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,8 +20,25 @@ _PATIENCE = 5.0
 
 
 def wrap_accelerator(accelerator: Any, config: Config) -> HostedTracker:
-    earlier = getattr(accelerator.log, "__self__", None)
-    return earlier if isinstance(earlier, AcceleratorTracker) else AcceleratorTracker(accelerator, config)
+    earlier = accelerator.log.tracker if isinstance(accelerator.log, _Replacement) else None
+    return earlier or AcceleratorTracker(accelerator, config)
+
+
+@dataclass(frozen=True)
+class _Replacement:
+    """Stands in for a method. In a copy of the accelerator, as a DataLoader worker gets, it is that method again."""
+
+    accelerator: Any
+    name: str
+    tracker: AcceleratorTracker | None = None
+    ours: Callable[..., Any] | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self.ours or partial(getattr(type(self.accelerator), self.name), self.accelerator)
+        return call(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Replacement, (self.accelerator, self.name)
 
 
 class AcceleratorTracker(HostedTracker):
@@ -32,17 +50,22 @@ class AcceleratorTracker(HostedTracker):
         self._who = Identity(accelerator.process_index, accelerator.num_processes)
         self._trackers_lock = threading.RLock()
         self._closing = False
-        self._own_log, accelerator.log = accelerator.log, self._log
-        self._own_init_trackers, accelerator.init_trackers = accelerator.init_trackers, self._init_trackers
-        self._own_end_training, accelerator.end_training = accelerator.end_training, self._end_training
+        self._own_log = self._replace("log", self._log)
+        self._own_init_trackers = self._replace("init_trackers", self._init_trackers)
+        self._own_end_training = self._replace("end_training", self._end_training)
         for name in ("prepare", "prepare_model"):
-            setattr(accelerator, name, partial(self._prepare, getattr(accelerator, name)))
+            self._replace(name, partial(self._prepare, getattr(accelerator, name)))
         self._begin_if_ready()
         self._time_trainable(getattr(accelerator, "_models", ()))  # It has no public list of them.
 
     @property
     def target(self) -> Any:
         return None if self._who.rank else self._accelerator
+
+    def _replace(self, name: str, ours: Callable[..., Any]) -> Any:
+        own = getattr(self._accelerator, name)
+        setattr(self._accelerator, name, _Replacement(self._accelerator, name, self, ours))
+        return own
 
     def _log(self, values: Mapping[str, Any], step: int | None = None, log_kwargs: Any = None) -> None:
         if self._can_place(step) and self._merges():
