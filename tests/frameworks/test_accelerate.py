@@ -52,6 +52,13 @@ def program(rank):
         if kind == "plain":
             for each in accelerator.trackers:  # `end_training` would destroy the process group as well.
                 each.finish()
+    folds = Accelerator(cpu=True, log_with="tensorboard", project_dir="folds")
+    last = trackmerge.wrap(folds, close_timeout=150)
+    for fold in range(2):
+        folds.trackers.clear()
+        folds.init_trackers(str(fold))
+        folds.log({"score": 10 * fold + rank}, step=0)
+    last.close()
     accelerator.end_training()
     assert wandb.run is None
 
@@ -85,6 +92,11 @@ def test_log_counts_on_every_rank(found, tracker):
     assert wrapped.values("ranks/loss/rank_0") == plain.values("loss")
     assert (wrapped.history("early"), wrapped.history("last")) == ([(0, 0.5)], [(12, 3)])
     assert sorted(step for step, _ in wrapped.history("ranks/time/forward_ms/rank_1")) == [10, 11, 12]
+
+
+def test_each_init_trackers_starts_a_run_of_its_own(found, shared_job):
+    folds = [runs.read_tensorboard(shared_job.folder / "folds" / fold) for fold in "01"]
+    assert [fold.values("score") for fold in folds] == [[0.5], [10.5]]
 
 
 def test_text_passes_through_and_runs_end(found):

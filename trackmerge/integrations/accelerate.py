@@ -50,6 +50,7 @@ class AcceleratorTracker(HostedTracker):
         self._who = Identity(accelerator.process_index, accelerator.num_processes)
         self._trackers_lock = threading.RLock()
         self._closing = False
+        self._has_trackers = bool(accelerator.trackers)
         self._own_log = self._replace("log", self._log)
         self._own_init_trackers = self._replace("init_trackers", self._init_trackers)
         self._own_end_training = self._replace("end_training", self._end_training)
@@ -89,7 +90,10 @@ class AcceleratorTracker(HostedTracker):
                 self._time(thing)
 
     def _init_trackers(self, *args: Any, **kwargs: Any) -> None:
+        if self._has_trackers:
+            self._end("finished")  # The next run of a sweep, whose values must not go to the last one.
         self._own_init_trackers(*args, **kwargs)
+        self._has_trackers = True
         self._begin_if_ready()
 
     def _end_training(self) -> None:
