@@ -71,19 +71,20 @@ def test_a_shared_stack_is_said_once_and_blames_no_one():
     assert hub.findings[0].text.count("read_shard") == 1
 
 
-def evaluate(hub, seconds):
-    """Every rank is at work without logging, and at any moment one of them is elsewhere than the rest."""
+def evaluate(hub, seconds, period=3):
+    """Every rank is at work without logging, and once in a period of pulses it is elsewhere than the rest."""
     ranks, began = len(hub.roster.ranks), hub.now
     for turn in range(seconds * 2):
         for rank in range(ranks):
-            hub.hear(rank, Pulse(7, hub.now - began, "", LOADING if rank == turn % ranks else ITEM))
+            hub.hear(rank, Pulse(7, hub.now - began, "", LOADING if rank == turn % period else ITEM))
         hub.wait(0.5, {})
     return began
 
 
-def test_ranks_that_are_all_at_work_raise_no_alert():
+@pytest.mark.parametrize("period", [3, 50])
+def test_ranks_that_are_all_at_work_raise_no_alert(period):
     hub = running(3)
-    evaluate(hub, 60)
+    evaluate(hub, 60, period)
     assert named(hub) == [None]
 
 
@@ -91,7 +92,7 @@ def test_ranks_that_are_all_at_work_raise_no_alert():
 def test_a_rank_that_gets_stuck_late_in_a_long_evaluation_is_still_named(frozen):
     hub = running(3)
     began = evaluate(hub, 20)
-    for _ in range(20):
+    for _ in range(30):
         for rank, place in enumerate((BARRIER, BARRIER) if frozen else (BARRIER, BARRIER, LOADING)):
             hub.hear(rank, Pulse(7, hub.now - began, "", place))
         hub.wait(0.5, {})

@@ -16,6 +16,8 @@ _GAP_FACTOR = 3
 _GAP_MEMORY, _GAP_MEMORY_FACTOR = 600.0, 50
 _JITTER = 0.25  # A frame's time on the way makes one moment of progress look like several.
 _STACK_WAIT = 15.0  # A rank that has never logged sends its stack only now and then.
+_LEAST_STILL = 10.0  # A few equal stacks in a row are chance.
+_ODD_LOOKS = 0.75
 _BLOCKING = re.compile(r"torch[/\\](distributed[/\\]|autograd[/\\]|cuda[/\\]|nn[/\\]parallel[/\\])")
 
 
@@ -33,6 +35,7 @@ class Stalls:
         self._gaps: deque[tuple[float, float]] = deque()  # Length and end; each is longer than the next.
         self._stacks: dict[int, str] = {}
         self._moved: dict[int, float] = {}  # When a rank's stack last changed.
+        self._looks: deque[tuple[float, set[int]]] = deque()  # When, and which ranks were odd.
         self._shared: set[frozenset[str]] = set()
         self._reported = False
         self._undecided = False  # No rank stood out at the first look. One still may.
@@ -49,10 +52,13 @@ class Stalls:
         self._note_stacks(ranks, now)
         silent = [rank for rank in ranks if now - rank.heard > LEAST_SILENCE]
         heard = [rank for rank in ranks if now - rank.heard <= LEAST_SILENCE]
-        # Each rank must itself have said that it is still stuck, or have fallen silent.
-        if len(ranks) < 2 or not heard or min(rank.heard for rank in heard) - self._progress < patience:
+        sightings = [self._sight(rank) for rank in heard]
+        complete = all(sighting.stack for sighting in sightings)
+        if len(ranks) < 2 or not heard or not (complete or quiet >= patience + _STACK_WAIT):
             return None
-        if quiet < patience + _STACK_WAIT and not all(rank.status.rank in self._stacks for rank in heard):
+        suspects = self._awaited(sightings, now, patience / 2)
+        # Each rank must itself have said that it is still stuck, or have fallen silent.
+        if min(rank.heard for rank in heard) - self._progress < patience:
             return None
         if any(r.status.state == "lost" and r.heard > self._progress - patience for r in self._roster.ranks):
             return None  # That is the cause, and it has been said.
@@ -61,8 +67,7 @@ class Stalls:
             # In the course of a long checkpoint, a call may well hold Python's lock for a few seconds.
             self._reported = not self._undecided or any(now - rank.heard > patience / 2 for rank in silent)
             return self._frozen(silent, lead, now, wall, last_step) if self._reported else None
-        sightings = [self._sight(rank) for rank in heard]
-        if suspects := self._awaited(sightings, now - patience / 2):
+        if suspects:
             self._reported = True
             return self._odd(suspects, sightings, lead, wall, last_step)
         first, self._undecided = not self._undecided, True
@@ -79,6 +84,7 @@ class Stalls:
             self._progress, self._reported, self._undecided = latest, False, False
             self._stacks.clear()
             self._moved.clear()
+            self._looks.clear()
         # Gaps age by progress, so that none is forgotten while the next one is under way.
         while gaps and self._progress - gaps[0][1] > max(_GAP_MEMORY, _GAP_MEMORY_FACTOR * gaps[0][0]):
             gaps.popleft()
@@ -89,11 +95,16 @@ class Stalls:
             if stack and stack != self._stacks.setdefault(number, stack):
                 self._stacks[number], self._moved[number] = stack, now
 
-    def _awaited(self, sightings: list[Sighting], since: float) -> list[Sighting]:
-        """Ranks at work differ by chance. An odd one counts only if most of the rest stand still."""
-        suspects = odd_ones(sightings)
-        rest = {sighting.rank for sighting in sightings} - {suspect.rank for suspect in suspects}
-        still = sum(self._moved.get(rank, -math.inf) <= since for rank in rest)
+    def _awaited(self, sightings: list[Sighting], now: float, span: float) -> list[Sighting]:
+        """Ranks at work differ by chance. One must stay odd for `span`, while most of the rest stand still."""
+        suspects, looks = odd_ones(sightings), self._looks
+        looks.append((now, odd := {suspect.rank for suspect in suspects}))
+        while now - looks[0][0] > span:
+            looks.popleft()
+        if not suspects or sum(suspects[0].rank in ranks for _, ranks in looks) < _ODD_LOOKS * len(looks):
+            return []
+        rest = {sighting.rank for sighting in sightings} - odd
+        still = sum(now - self._moved.get(rank, -math.inf) >= max(span, _LEAST_STILL) for rank in rest)
         return suspects if still > len(rest) / 2 else []
 
     def _sight(self, rank: Rank) -> Sighting:
