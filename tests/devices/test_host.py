@@ -1,4 +1,5 @@
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -100,6 +101,21 @@ def test_cpu_covers_only_the_containers_cpus(host, tmp_path, monkeypatch):
     read(probe)
     write_times(200, 200)
     assert read(probe)["cpu_percent"] == 100
+
+
+def test_raid_and_bonds_do_not_count_twice(tmp_path, monkeypatch):
+    for path in ("block/drive0/device", "block/md9", "class/net/port0", "class/net/bond9/lower_port0"):
+        (tmp_path / path).mkdir(parents=True)
+    counts, now = SimpleNamespace(), SimpleNamespace(monotonic=lambda: second)
+    monkeypatch.setattr("trackmerge.probes.host._SYSFS", tmp_path)
+    monkeypatch.setattr("trackmerge.probes.host.time", now)
+    monkeypatch.setattr(psutil, "disk_io_counters", lambda *_, **__: dict.fromkeys(("drive0", "md9"), counts))
+    monkeypatch.setattr(psutil, "net_io_counters", lambda *_, **__: dict.fromkeys(("port0", "bond9"), counts))
+    probe = HostProbe()
+    for second in range(2):
+        counts.read_bytes = counts.write_bytes = counts.bytes_recv = counts.bytes_sent = second * GIB
+        readings = read(probe)
+    assert [value for name, value in readings.items() if name.endswith("per_second")] == [1024] * 4
 
 
 def test_a_field_that_fails_is_absent_and_the_rest_go_on(host, tmp_path):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import statistics
 import time
+from functools import lru_cache
+from pathlib import Path
 
 import psutil
 
@@ -18,6 +20,7 @@ _DISK_READ = stat("host/disk_read_mib_per_second", adds_up=True)
 _DISK_WRITE = stat("host/disk_write_mib_per_second", adds_up=True)
 _RECEIVE = stat("host/network_receive_mib_per_second", adds_up=True)
 _SEND = stat("host/network_send_mib_per_second", adds_up=True)
+_SYSFS = Path("/sys")
 
 
 class HostProbe:
@@ -61,14 +64,32 @@ class HostProbe:
         return {_MEMORY: used / GIB, _MEMORY_SHARE: used / total * 100}
 
     def _disk(self) -> Readings:
-        disk = psutil.disk_io_counters(nowrap=False)
-        counters = {_DISK_READ: disk.read_bytes / MIB, _DISK_WRITE: disk.write_bytes / MIB} if disk else {}
-        return self._rates.per_second(counters, time.monotonic())
+        each = psutil.disk_io_counters(True, nowrap=False) or {}
+        disks = [disk for name, disk in each.items() if _is_drive(name)] or [
+            psutil.disk_io_counters(nowrap=False)
+        ]
+        counters = {
+            _DISK_READ: sum(disk.read_bytes for disk in disks if disk) / MIB,
+            _DISK_WRITE: sum(disk.write_bytes for disk in disks if disk) / MIB,
+        }
+        return self._rates.per_second(counters if any(disks) else {}, time.monotonic())
 
     def _network(self) -> Readings:
-        links = [link for name, link in psutil.net_io_counters(True, nowrap=False).items() if name != "lo"]
+        links = [link for name, link in psutil.net_io_counters(True, nowrap=False).items() if _is_port(name)]
         counters = {
             _RECEIVE: sum(link.bytes_recv for link in links) / MIB,
             _SEND: sum(link.bytes_sent for link in links) / MIB,
         }
         return self._rates.per_second(counters if links else {}, time.monotonic())
+
+
+@lru_cache(4_096)
+def _is_drive(name: str) -> bool:
+    """psutil's own total adds RAID, LVM and loop devices to the drives that hold them."""
+    return (_SYSFS / "block" / name.replace("/", "!") / "device").exists()
+
+
+@lru_cache(4_096)
+def _is_port(name: str) -> bool:
+    """The traffic of a bond, a bridge or a VLAN also passes an interface below it."""
+    return name != "lo" and not any((_SYSFS / "class" / "net" / name).glob("lower_*"))
