@@ -24,6 +24,23 @@ def program(rank):
             inside.FileSink(f"{kind}/rows.jsonl").write([trackmerge.Row(step, 0, values)])
 
     globals()["Own"], Own.__qualname__ = Own, "Own"  # So that it can be pickled.
+
+    class OwnWandb(GeneralTracker):
+        name, requires_logging_directory, tracker = "wandb", False, None
+
+        def log(self, values, step=None):
+            wandb.log(values, step=step)
+
+    if rank == 0:
+        os.mkdir("own")
+        inside.open_wandb(dir="own")
+    accelerator = Accelerator(cpu=True, log_with=OwnWandb())
+    with trackmerge.wrap(accelerator, close_timeout=150):
+        accelerator.init_trackers("own")
+        accelerator.log({"ahead": 1}, step=9)
+        accelerator.log({"behind": rank}, step=1)
+    wandb.finish()
+
     for kind in ("plain", "wrapped"):
         os.makedirs(kind, exist_ok=True)
         accelerator = Accelerator(
@@ -97,6 +114,12 @@ def test_log_counts_on_every_rank(found, tracker):
 def test_each_init_trackers_starts_a_run_of_its_own(found, shared_job):
     folds = [runs.read_tensorboard(shared_job.folder / "folds" / fold) for fold in "01"]
     assert [fold.values("score") for fold in folds] == [[0.5], [10.5]]
+
+
+def test_own_tracker_around_wandb_loses_no_step(found, shared_job):
+    run = runs.read_wandb(shared_job.folder / "own")
+    assert (run.history("ahead"), run.history("behind")) == ([(9, 1)], [(1, 0.5)])
+    assert all("trackmerge/seconds" in row for row in run.rows if "process/memory_gib/rank_0" in row)
 
 
 def test_text_passes_through_and_runs_end(found):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -12,7 +13,7 @@ from typing import Any
 import torch
 
 from trackmerge.integrations.hosted import HostedTracker
-from trackmerge.integrations.relay import Relay, defining_class, split, turn
+from trackmerge.integrations.relay import Relay, defining_class, split, turn, wandb_beneath
 from trackmerge.records import Config, Outcome
 from trackmerge.tracker import Identity, MlflowTarget, Target, TensorBoardTarget, WandbTarget, address_of
 
@@ -149,4 +150,8 @@ def _beneath(tracker: Any, config: Config) -> Target | None:
         return MlflowTarget(tracker, address_of(tracker.tracker.info.run_id, mlflow.get_tracking_uri()))
     if "TensorBoardTracker" in kinds:
         return TensorBoardTarget(tracker.tracker, time.time(), config.sample_interval or 1.0)
-    return None
+    if kinds - {"GeneralTracker"}:
+        return None
+    # The custom tracker in Accelerate's guide has this name, and calls `wandb.log`.
+    current = wandb_beneath(sys.modules.get("wandb"), "run") if tracker.name == "wandb" else None
+    return wandb_beneath(tracker, "tracker") or current

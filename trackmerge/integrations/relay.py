@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +18,7 @@ from trackmerge.tracker import (
     MlflowDestination,
     Target,
     WandbDestination,
+    WandbTarget,
     step_or_sample_number,
 )
 
@@ -49,6 +51,19 @@ def defining_class(thing: object, method: str) -> type | None:
     return next((kind for kind in type(thing).__mro__ if method in vars(kind)), None)
 
 
+def wandb_beneath(owner: object, attribute: str) -> Target | None:
+    """The W&B run that a user's own logger shows there.
+
+    Such a logger passes `step` to W&B, which discards every call behind the highest step so far.
+    """
+    try:
+        run = getattr(owner, attribute)
+    except Exception:
+        return None  # The frameworks never ask for it, so it need not work.
+    kind = getattr(sys.modules.get("wandb.sdk.wandb_run"), "Run", ())
+    return WandbTarget(run, time.time()) if isinstance(run, kind) and not run.disabled else None
+
+
 @contextlib.contextmanager
 def turn(lock: threading.RLock, patience: float) -> Iterator[bool]:
     """Says whether the lock was free in time. A logger that hangs must not take the training thread along."""
@@ -63,8 +78,8 @@ def turn(lock: threading.RLock, patience: float) -> Iterator[bool]:
 class Relay(Target):
     """Calls `write` for each row and `save` after each batch, holding `lock`.
 
-    `beneath` is the run under a subclass of a stock logger. It takes the samples, which have no place on the
-    step axis, and the findings.
+    `beneath` is the run under a subclass of a stock logger, or under one that shows a W&B run. It takes the
+    samples, which have no place on the step axis, and the findings.
     """
 
     def __init__(

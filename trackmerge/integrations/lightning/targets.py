@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from trackmerge.integrations.lightning import private
-from trackmerge.integrations.relay import Relay, defining_class
+from trackmerge.integrations.relay import Relay, defining_class, wandb_beneath
 from trackmerge.records import Config
 from trackmerge.tracker import MlflowTarget, Target, TensorBoardTarget, WandbTarget, address_of
 
@@ -71,7 +71,7 @@ def _beneath(logger: Any, config: Config, current_step: Callable[[], int | None]
         return MlflowTarget(logger, address_of(logger.run_id, private.tracking_uri(logger)))
     if kind == "TensorBoardLogger":
         return TensorBoardTarget(logger.experiment, time.time(), config.sample_interval or 1.0)
-    return None
+    return None if kind else wandb_beneath(logger, "experiment")
 
 
 def _wandb(logger: Any, current_step: Callable[[], int | None]) -> Target:
