@@ -65,14 +65,14 @@ class HostProbe:
 
     def _disk(self) -> Readings:
         each = psutil.disk_io_counters(True, nowrap=False) or {}
-        disks = [disk for name, disk in each.items() if _is_drive(name)] or [
-            psutil.disk_io_counters(nowrap=False)
-        ]
+        disks = [disk for name, disk in each.items() if _is_drive(name)]
+        if not disks and (total := psutil.disk_io_counters(nowrap=False)):  # There is no sysfs.
+            disks = [total]
         counters = {
-            _DISK_READ: sum(disk.read_bytes for disk in disks if disk) / MIB,
-            _DISK_WRITE: sum(disk.write_bytes for disk in disks if disk) / MIB,
+            _DISK_READ: sum(disk.read_bytes for disk in disks) / MIB,
+            _DISK_WRITE: sum(disk.write_bytes for disk in disks) / MIB,
         }
-        return self._rates.per_second(counters if any(disks) else {}, time.monotonic())
+        return self._rates.per_second(counters if disks else {}, time.monotonic())
 
     def _network(self) -> Readings:
         links = [link for name, link in psutil.net_io_counters(True, nowrap=False).items() if _is_port(name)]
