@@ -48,6 +48,11 @@ class Model(pl.LightningModule):
         else:
             self.log("other", 1.0, batch_size=1, add_dataloader_idx=False)
 
+    def on_test_epoch_end(self):
+        if (size := self.trainer.world_size) > 1:
+            alone = [torch.distributed.new_group([rank]) for rank in range(size)][self.global_rank]
+            self.log("peak", float(self.global_rank), reduce_fx="max", sync_dist=True, sync_dist_group=alone)
+
     def on_test_batch_end(self, *_, **__):
         self.log("batches", 1.0, reduce_fx="sum")
 

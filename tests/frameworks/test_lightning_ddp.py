@@ -116,6 +116,10 @@ def test_reduced_values_are_left_alone(run):
     assert not [key for key in run.keys if key.startswith(("ranks/synced", "ranks/metric", "ranks/epoch"))]
 
 
+def test_maximum_within_subgroups_merges_to_the_maximum_of_all(run):
+    assert run.values("peak") == [1]
+
+
 def test_phases_are_timed_on_the_step_axis_of_the_loss(run):
     assert sorted(step for step, _ in run.history("ranks/time/forward_ms/rank_1")) == list(range(8))
     assert min(run.values("time/forward_ms")) >= 20

@@ -77,8 +77,8 @@ def _rule(result: Any, on_step: bool) -> Rule:
         return Rule(Op.SAME if synced and metric.process_group is None else Op.MEAN)
     op = _OPS[meta.reduce_fx.__name__]
     if meta.sync.should:
-        # Within a subgroup the ranks agree, but the groups may differ.
-        return Rule(Op.SAME if meta.sync.group is None else Op.MEAN)
+        # Within a subgroup the ranks agree, but the groups may differ. A sum would count each group many times.
+        return Rule(Op.SAME if meta.sync.group is None else Op.MEAN if op == Op.SUM else op)
     return Rule(op, float(result.cumulated_batch_size) if op == Op.MEAN and not on_step else 1.0)
 
 
