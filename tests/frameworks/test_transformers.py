@@ -10,6 +10,8 @@ from tests.support import inside, runs
 
 
 def program(rank):
+    import pickle
+
     import torch
     import wandb
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
@@ -58,6 +60,9 @@ def program(rank):
         arguments = TrainingArguments(kind, max_steps=4, logging_steps=2, save_steps=2, **usual, **options)
         trainer = make(model=model, args=arguments, train_dataset=data, eval_dataset=data[:2])
         tracker = trackmerge.wrap(trainer, close_timeout=90) if kind != "plain" else None
+        if kind == "mean":
+            copies = pickle.loads(pickle.dumps(trainer.callback_handler.callbacks))
+            inside.tell(f"copies-{rank}", [type(each).__name__ for each in copies])
         if kind == "local":  # A reporter that comes after `wrap`.
             trainer.add_callback(TensorBoardCallback)
         trainer.train()
@@ -139,6 +144,10 @@ def test_loss_of_a_model_that_ignores_the_token_count_is_not_rescaled(found, sha
     run = runs.read_tensorboard(shared_job.folder / "bert")
     ranks = zip(run.values("ranks/train/loss/rank_0"), run.values("ranks/train/loss/rank_1"), strict=True)
     assert [sum(pair) / 2 for pair in ranks] == pytest.approx(run.values("train/loss"), abs=1e-3) != []
+
+
+def test_pickled_trainer_leaves_the_tracker_behind(found, shared_job):
+    assert "Trackmerge" not in str(shared_job.hear("copies-1"))
 
 
 def test_system_stats_and_phases_are_added(found):

@@ -49,7 +49,13 @@ class TrainerTracker(HostedTracker):
         return self._reporters.open(self._running)
 
 
-class TrackmergeCallback(TrainerCallback):
+class _Callback(TrainerCallback):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The tracker serves one Trainer. A copy, as a hyperparameter search sends out, trains without it."""
+        return TrainerCallback, ()
+
+
+class TrackmergeCallback(_Callback):
     def __init__(self, tracker: TrainerTracker, loss: OwnLoss) -> None:
         self.tracker, self._loss = tracker, loss
 
@@ -68,7 +74,7 @@ class TrackmergeCallback(TrainerCallback):
             self.tracker._log_reduced({key: loss}, state.global_step, steps, Op.SHARE)
 
 
-class TrackmergeEndCallback(TrainerCallback):
+class TrackmergeEndCallback(_Callback):
     def __init__(self, tracker: TrainerTracker) -> None:
         self._tracker = tracker
 
