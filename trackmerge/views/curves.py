@@ -62,7 +62,7 @@ class Curves:
             self._revisions[attempt, points.keys[number], visit, slot] = revision
         self._held.append(batch := _Batch(attempt, points))
         self._held_cost += batch.cost
-        if self._held_cost > 2 * _HELD_VALUES:
+        if self._held_cost > _HELD_VALUES + self._portion:
             self._release(_HELD_VALUES)
 
     def complete(self) -> Curves:
@@ -73,12 +73,17 @@ class Curves:
         other._release(0)
         return other
 
+    @property
+    def _portion(self) -> int:
+        """How much to fold at once. A fold rewrites every cell, and takes memory in step with its input."""
+        return min(max(self._lines * self.share_width, _HELD_VALUES // 16), _HELD_VALUES)
+
     def _release(self, keep: int) -> None:
-        batches = []
         while self._held_cost > keep:
-            batches.append(self._held.popleft())
-            self._held_cost -= batches[-1].cost
-        if batches:
+            batches, until = [], max(self._held_cost - 2 * self._portion, keep)
+            while self._held_cost > until:
+                batches.append(self._held.popleft())
+                self._held_cost -= batches[-1].cost
             self._fold(batches)
         for curve in self.curves.values():
             curve.summary.narrow(self.summary_width)
