@@ -141,3 +141,9 @@ def test_view_gives_an_mlflow_run_its_charts_and_report_afterwards(job):
     assert [file.path for file in client.list_artifacts(run.run_id, "trackmerge")] == [
         "trackmerge/report.html"
     ]
+
+
+def test_export_writes_any_key_whatever_the_locale(tmp_path):
+    run = Journal(tmp_path / "run", 1).log("损失", [1]).close()
+    result = CliRunner(charset="ascii").invoke(main, ["export", str(run)], catch_exceptions=False)
+    assert "损失" in result.stdout_bytes.decode()

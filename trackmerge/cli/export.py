@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -28,6 +29,8 @@ def export(folder: Path | None, output: Path | None, globs: tuple[str, ...], ran
     table = Export(attempts, lambda name: _matches(name, globs), frozenset(ranks))
     size = sum(attempt.size() for attempt in attempts)
     to_file = output is not None and str(output) != "-"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # As in a file. The locale may not hold every key.
     try:
         with contextlib.ExitStack() as stack:
             file = (
