@@ -118,7 +118,7 @@ class Folder:
                 self._recorder.skip(series.key.name, "a number that no float can hold")
                 continue
             if not 0 <= weight < math.inf:
-                self._outbox.drop(1, "a weight on the GPU was negative or not finite")
+                self._outbox.drop(1, "a weight on the GPU was negative, not finite, or in a graph capture")
                 continue
             self._add(series, series.step + 1 if step is None else step, value, weight, time)
             series.label = label
