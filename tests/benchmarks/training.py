@@ -74,11 +74,16 @@ def train(rank, sink, instrument, steps):
     twins, matrix = [twin(), twin()], torch.rand(128, 128)
     if instrument:
         tracker.instrument(*twins[0])
+    # The hooks on all optimizers would otherwise cost the plain twin too, and so cancel out.
+    optimizers = sys.modules["torch.optim.optimizer"]
+    names = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+    shared_hooks = [{name: getattr(optimizers, name) for name in names}, {name: {} for name in names}]
     warm_up, totals, hooks = 150, dict.fromkeys(("wall", "watched", "stall", "stolen", "calls"), 0.0), []
     for step in range(warm_up + steps):
         began, spent = time.perf_counter(), [0.0, 0.0]
         for index in (step % 2, 1 - step % 2):
             model, optimizer = twins[index]
+            vars(optimizers).update(shared_hooks[index])
             spent[index] = -time.thread_time()
             model(matrix[:4, :16]).sum().backward()
             optimizer.step()
@@ -94,9 +99,11 @@ def train(rank, sink, instrument, steps):
             hooks.append(spent[0] - spent[1])
             for name, amount in zip(totals, (time.perf_counter() - began, *watched, calls), strict=True):
                 totals[name] += amount
+    # Whichever twin runs first finds the caches cold, so each order has its own median.
+    hook_cost = (statistics.median(hooks[::2]) + statistics.median(hooks[1::2])) / 2
     percent = {
         "calls": totals["calls"] / totals["wall"],
-        "hooks": statistics.median(hooks) * steps / totals["wall"] if instrument else 0,
+        "hooks": hook_cost * steps / totals["wall"] if instrument else 0,
         "stall": totals["stall"] / totals["watched"],
     }
     percent["delay"] = sum(percent.values())

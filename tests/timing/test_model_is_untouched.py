@@ -5,12 +5,14 @@ import functools
 import io
 import pickle
 import time
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 from tests.timing import models
+from trackmerge.rank import hooks
 
 
 def make(layers=2):
@@ -100,6 +102,22 @@ class Wrapper(nn.Module):
 
     def forward(self, inputs):
         return self.inner(inputs)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions have no such call")
+def test_torch_still_tells_whether_a_compiled_call_is_under_way():
+    seen = []
+
+    @functools.partial(torch.compile, backend="eager")
+    def double(inputs):
+        seen.append(hooks.frame_catcher())
+        return inputs * 2
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # That the call cannot be traced.
+        double(torch.ones(2))
+    assert seen[0] is not None
+    assert hooks.frame_catcher() is None
 
 
 def test_a_block_inside_compiled_code_does_not_break_the_graph(timed_job):

@@ -22,14 +22,21 @@ _EVENTS: list[Any] = []
 
 
 class Mark:
-    __slots__ = ("event", "host", "pool")
+    event: Any = None
+    pool: deque[Any] | None = None
 
-    def __init__(self, event: Any = None, pool: deque[Any] | None = None) -> None:
+    def __init__(self) -> None:
+        self.host = time.perf_counter()
+
+
+class _DeviceMark(Mark):
+    pool: deque[Any]
+
+    def __init__(self, event: Any, pool: deque[Any]) -> None:
         self.event, self.pool, self.host = event, pool, time.perf_counter()
 
     def __del__(self) -> None:
-        if self.pool is not None:
-            self.pool.append(self.event)
+        self.pool.append(self.event)
 
 
 class Clock:
@@ -54,7 +61,7 @@ class Clock:
             event.record(api.current_stream(device))
         except RuntimeError:
             return Mark()
-        return Mark(event, pool)
+        return _DeviceMark(event, pool)
 
     def _device(self, api: Any) -> int | None:
         """An event on a card that holds none of this rank's tensors would open a context there."""

@@ -7,18 +7,19 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from trackmerge.rank.compiling import is_compiling
+
 _hidden_call: Callable[..., Any] | None = None
 
+try:
+    # It gives None outside a compiled call. torch has no public way to ask.
+    frame_catcher: Callable[[], object] = torch._C._dynamo.eval_frame.get_eval_frame_callback
+except AttributeError:
+    frame_catcher = object  # Never None, so every call takes the slower way.
 
-def is_compiling() -> bool:
-    # Until torch._dynamo is loaded nothing is compiled, and loading it takes seconds.
-    if "torch._dynamo" not in sys.modules:
-        return False
-    import torch
-
-    if "is_compiling" not in torch.compiler.__all__:  # torch 2.2, which cannot trace `hasattr` either.
-        return bool(torch._dynamo.is_compiling())
-    return torch.compiler.is_compiling()
+_is_compiling = getattr(torch.compiler, "is_compiling", is_compiling)
 
 
 def _call(action: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
@@ -33,11 +34,13 @@ class Hook:
     def __call__(self, *arguments: Any) -> Any:
         global _hidden_call
         # Timing inside a graph would break it in two, which `fullgraph=True` forbids.
-        if is_compiling() or sys.modules["torch"].jit.is_tracing():
+        if _is_compiling() or torch.jit.is_tracing():
             return None
+        if frame_catcher() is None:
+            return self._action(*arguments)
         if _hidden_call is None and "torch._dynamo" in sys.modules:
             # Between the graphs of a compiled call, each function that runs would be compiled in its turn.
-            _hidden_call = sys.modules["torch"].compiler.disable(_call)
+            _hidden_call = torch.compiler.disable(_call)
         return (_hidden_call or _call)(self._action, arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from trackmerge import keys
 from trackmerge.rank.clock import Clock, Mark
-from trackmerge.rank.hooks import is_compiling
+from trackmerge.rank.compiling import is_compiling
 from trackmerge.rank.laps import Laps
 from trackmerge.rank.phases import Phases
 from trackmerge.rank.recorder import Recorder
