@@ -34,7 +34,7 @@ class Hook:
     def __call__(self, *arguments: Any) -> Any:
         global _hidden_call
         # Timing inside a graph would break it in two, which `fullgraph=True` forbids.
-        if _is_compiling() or torch.jit.is_tracing():
+        if _is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             return None
         if frame_catcher() is None:
             return self._action(*arguments)
