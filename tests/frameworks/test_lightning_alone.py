@@ -212,3 +212,29 @@ def test_private_names_are_there_and_have_fallbacks(caplog):
     changed = SimpleNamespace(global_step=3, fit_loop=SimpleNamespace(epoch_loop=None))
     assert (private.logging_step(changed), private.rules(changed, {}), private.prefix(changed)) == (3, {}, "")
     assert "plain mean" in caplog.text
+
+
+def test_a_rate_allows_for_the_batches_that_lightning_leaves_out(folder):
+    class Counting(lit.Model):
+        def training_step(self, batch, index):
+            self.log("tokens", 100.0, reduce_fx="sum")
+            return super().training_step(batch, index)
+
+        def train_dataloader(self):
+            return self._shard(torch.linspace(0, 1, 24), 1)
+
+    logger = trackmerge.wrap(CSVLogger("."), instrument=False)
+    lit.trainer(
+        logger, max_epochs=1, log_every_n_steps=3, accumulate_grad_batches=2, limit_val_batches=0
+    ).fit(Counting())
+    run = written(folder)
+    steps = dict(run.history("rate/steps_per_second"))
+    assert run.history("rate/tokens_per_second") == [(s, pytest.approx(200 * steps[s])) for s in (5, 8, 11)]
+
+
+def test_the_stages_of_a_logger_without_a_run_id_share_a_journal(folder):
+    trainer = lit.trainer(trackmerge.wrap(CSVLogger(".")), max_epochs=1)
+    trainer.fit(model := lit.Model())
+    trainer.validate(model, verbose=False)
+    (journal,) = (folder / ".trackmerge").iterdir()
+    assert sorted(path.name for path in journal.iterdir()) == ["1", "2", "report.html"]

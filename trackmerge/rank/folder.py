@@ -27,7 +27,7 @@ class _Series:
         self.visits = Visits()
         self.label: int | None = None  # The step to publish, where `step` is only a count of iterations.
         self.slot: int | None = None
-        self.visit = self.count = self.cells = 0
+        self.visit = self.count = self.cells = self.batches = 0
         self.step = -1
         self.value = self.total = self.weight = self.first_time = self.last_time = 0.0
         self.open = False
@@ -121,7 +121,7 @@ class Folder:
                 self._outbox.drop(1, "a weight on the GPU was negative, not finite, or in a graph capture")
                 continue
             self._add(series, series.step + 1 if step is None else step, value, weight, time)
-            series.label = label
+            series.label, series.batches = label, layout.batches
             if whole:
                 series.sealed = True
                 if self._every == 1 and series.open:
@@ -175,8 +175,10 @@ class Folder:
         name = keys.rate(series.key.name)
         if series is self._lead and steps > 0 and not self._recorder.counts_steps:
             self._derive(Key(keys.STEP_RATE, Scope.DERIVED), series, steps / seconds)
-        if series.op == Op.SUM and name != keys.STEP_RATE:
-            self._derive(Key(name, Scope.DERIVED, Op.SUM), series, series.value / seconds)
+        # A framework that passes on every nth batch has left out the others, which are taken to be alike.
+        scale = steps * series.batches / series.count if series.batches else 1
+        if series.op == Op.SUM and name != keys.STEP_RATE and scale > 0:
+            self._derive(Key(name, Scope.DERIVED, Op.SUM), series, series.value * scale / seconds)
 
     def _derive(self, key: Key, source: _Series, value: float) -> None:
         """A rate shares its source's point: when the source is corrected, so is the rate."""

@@ -44,11 +44,12 @@ class Counted(NamedTuple):
 class Layout:
     """The keys of a call, checked once. `series` is the folder's own cache."""
 
-    __slots__ = ("folder", "keys", "plain", "series")
+    __slots__ = ("batches", "folder", "keys", "plain", "series")
 
     def __init__(self, names: tuple[str, ...], scope: Scope, op: Op) -> None:
         self.keys = [Key(name, scope, op) for name in names]
         self.plain = True  # The last call had only Python numbers.
+        self.batches = 0  # A step's batches, if the values are one batch's and not all since the last call.
         self.folder: object = None
         self.series: list[Any] = []
 
@@ -105,6 +106,7 @@ class Recorder:
         *,
         scope: Scope = Scope.USER,
         whole: bool = False,
+        batches: int = 0,
         remember_as: str | None = None,
     ) -> None:
         step = None if step is None else read_step(step)
@@ -119,7 +121,8 @@ class Recorder:
             if not self.pass_through(name, value, step):
                 self.skip(name, str(why))
         names = tuple(read)
-        layout = self._layout((op, scope, names), names, scope, op)
+        layout = self._layout((op, scope, names, batches), names, scope, op)
+        layout.batches = batches
         if remember_as and names == tuple(metrics):
             self._layouts[remember_as, names] = layout
         if reader.waiting and self._added - self._taken >= self._limit:

@@ -62,6 +62,8 @@ class Destination:
 class Target:
     """What the user wrapped. With a `destination`, rows are written inside rank 0, else by the hub."""
 
+    journal_name = ""  # For a target that has no run id, and whose attempts belong together all the same.
+
     def __init__(self, wrapped: Any, address: Address, destination: Destination | None = None) -> None:
         self.wrapped, self.address, self.destination = wrapped, address, destination
 

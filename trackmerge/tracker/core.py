@@ -171,12 +171,17 @@ class Tracker:
             exits.add(self)
 
     def _log_reduced(
-        self, metrics: Mapping[str, Any], step: int | None, weight: Any = 1.0, op: Op = Op.MEAN
+        self,
+        metrics: Mapping[str, Any],
+        step: int | None,
+        weight: Any = 1.0,
+        op: Op = Op.MEAN,
+        batches: int = 0,
     ) -> None:
         """Logs what a framework has reduced over time already: each call is one point."""
         self._bind()
         if isinstance(self._binding, Binding) and self._state == "open":
-            self._recorder.record_any(metrics, step, weight, op, whole=True)
+            self._recorder.record_any(metrics, step, weight, op, whole=True, batches=batches)
         elif op != Op.SHARE:
             self._record(metrics, step, weight, "mean")
 

@@ -150,7 +150,7 @@ def _fetch(line: Line, number: int, standing: Standing) -> Page | None:
 
 def _run_name(targets: list[Target]) -> str:
     """The same for every attempt at one tracker run."""
-    run = next((target.address.run for target in targets if target.address.run), None)
+    run = next(filter(None, (target.address.run or target.journal_name for target in targets)), None)
     if run is None:
         return time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
     return (

@@ -22,6 +22,7 @@ class Rule(NamedTuple):
     op: Op = Op.MEAN
     weight: float = 1.0
     rank_zero_only: bool = False
+    batches: int = 0  # For the value of a single batch, how many batches make a step.
 
 
 def rules(trainer: Any, earlier: Mapping[str, Rule]) -> dict[str, Rule]:
@@ -33,7 +34,11 @@ def rules(trainer: Any, earlier: Mapping[str, Rule]) -> dict[str, Rule]:
         if trainer._results is None or trainer.lightning_module._current_fx_name is not None:
             return {}  # Inside a hook, it is the user who calls the logger.
         on_step = trainer._logger_connector._first_loop_iter is not None
-        return {"epoch": Rule(Op.SAME), **({} if on_step else earlier), **_rules(trainer._results, on_step)}
+        found = _rules(trainer._results, on_step)
+        if on_step:
+            batches = trainer.accumulate_grad_batches if trainer.training else 1
+            found = {key: rule._replace(batches=batches) for key, rule in found.items()}
+        return {"epoch": Rule(Op.SAME), **({} if on_step else earlier), **found}
     return {}
 
 

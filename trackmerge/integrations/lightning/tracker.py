@@ -86,7 +86,7 @@ class LoggerTracker(HostedTracker):
             step = private.logging_step(trainer)
         for rule, values in calls.items():
             if not (rule.rank_zero_only and trainer.global_rank):
-                self._log_reduced(values, step, rule.weight, rule.op)
+                self._log_reduced(values, step, rule.weight, rule.op, rule.batches)
         self._last_step = step
 
     def _current_step(self) -> int | None:
@@ -94,7 +94,9 @@ class LoggerTracker(HostedTracker):
         return private.logging_step(trainer) if trainer else self._last_step
 
     def _open_targets(self) -> list[Target]:
-        return [targets.open_target(self._logger, self._config, self._logger_lock, self._current_step)]
+        target = targets.open_target(self._logger, self._config, self._logger_lock, self._current_step)
+        target.journal_name = self._token[:12]
+        return [target]
 
     def _can_bind(self) -> bool:
         # Lightning's launcher runs the whole script again in each rank, and sets no RANK.
