@@ -125,3 +125,17 @@ def test_own_tracker_around_wandb_loses_no_step(found, shared_job):
 def test_text_passes_through_and_runs_end(found):
     assert found["wrapped"]["wandb"].history("note") == [(step, "text") for step in (10, 11, 12)]
     assert found["wrapped"]["mlflow"].info.status == "FINISHED"
+
+
+def test_no_rank_waits_at_exit_for_trackers_that_were_never_started(job):
+    def program(rank):
+        from accelerate import Accelerator
+
+        accelerator = Accelerator(log_with="tensorboard", project_dir="board", cpu=True)
+        tracker = trackmerge.wrap(accelerator, close_timeout=600)
+        if rank:
+            tracker.log({"score": 3})
+
+    job.run(program, 2)
+    assert "score" in job.command("export")[1]
+    assert job.warnings() == []

@@ -15,7 +15,15 @@ import torch
 from trackmerge.integrations.hosted import HostedTracker
 from trackmerge.integrations.relay import Relay, defining_class, split, turn, wandb_beneath
 from trackmerge.records import Config, Outcome
-from trackmerge.tracker import Identity, MlflowTarget, Target, TensorBoardTarget, WandbTarget, address_of
+from trackmerge.tracker import (
+    Identity,
+    MlflowTarget,
+    Target,
+    TensorBoardTarget,
+    WandbTarget,
+    address_of,
+    exits,
+)
 
 _PATIENCE = 5.0
 
@@ -104,6 +112,8 @@ class AcceleratorTracker(HostedTracker):
     def _begin_if_ready(self) -> None:
         if self._can_bind():
             self._begin(self._who)
+        else:
+            exits.add(self)  # If `init_trackers` never comes, the other ranks still need a hub at exit.
 
     def _can_bind(self) -> bool:
         """Rank 0 waits for `init_trackers`. The others cannot, because many scripts call it on rank 0 alone."""

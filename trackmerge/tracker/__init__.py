@@ -6,6 +6,7 @@ from trackmerge.sinks.base import Destination, Target, step_or_sample_number
 from trackmerge.sinks.mlflow import MlflowDestination, MlflowTarget, address_of
 from trackmerge.sinks.tensorboard import TensorBoardTarget
 from trackmerge.sinks.wandb import WandbDestination, WandbTarget
+from trackmerge.tracker import exits
 from trackmerge.tracker.core import Tracker
 
 __all__ = [
@@ -20,5 +21,6 @@ __all__ = [
     "WandbTarget",
     "address_of",
     "current_identity",
+    "exits",
     "step_or_sample_number",
 ]
