@@ -65,7 +65,7 @@ def _describe(leaf: Any, copy: torch.Tensor) -> list[Any]:
 
 def _check_sum(team: Team, copy: torch.Tensor, name: str) -> None:
     """A sum in int64 would wrap around without a word. All ranks get the same trial sum, so all raise."""
-    if (team.combine(copy.double().reshape(-1), "sum").abs() >= _INT64_END).any():
+    if (team.combine(copy.double().reshape(-1), "sum").abs() >= float(_INT64_END)).any():
         raise ValueError(
             f"trackmerge: in reduce, the sum of {name} does not fit in int64; give it as a float."
         )
