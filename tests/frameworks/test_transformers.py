@@ -12,6 +12,7 @@ from tests.support import inside, runs
 def program(rank):
     import pickle
 
+    import mlflow
     import torch
     import wandb
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
@@ -70,6 +71,7 @@ def program(rank):
             tracker.log({"afterwards": rank}, step=4)
             tracker.close()
         wandb.finish()
+        mlflow.flush_async_logging()  # Without it, MLflow 2.14 hangs at exit after a second run.
         inside.tell(f"{kind}-{rank}", {"weights": model.lm_head.weight.tolist(), "seen": seen})
 
     every = {"report_to": ["mlflow", "wandb", "tensorboard"], "eval_strategy": "steps", "eval_steps": 2}
