@@ -40,6 +40,7 @@ logger = logging.getLogger(__name__)
 
 _SEGMENT_BYTES = 32 * 2**20
 _SEGMENT_SECONDS = 30.0
+_HISTORY_BYTES = 8 * 2**20  # How much of the rows before its checkpoint a new hub reads, to correct them.
 _HEALTH_INTERVAL = 5.0
 _KEY_CACHE_BYTES = 16 * 2**20
 
@@ -63,6 +64,7 @@ class Pipeline:
         self._dropped_before = self._reported = 0
         self._reported_at = self._rotated = now
         self._recent: deque[int] = deque([0], maxlen=2)
+        self._history_starts: deque[int] = deque()
         self._said_thinned = False
         self.rows = RowLog(attempt.rows_path, config.max_journal_size, self._recover(now))
         self._frames = FrameLog(attempt.folder, now)
@@ -115,7 +117,7 @@ class Pipeline:
         if numbers is None:
             numbers = self._learn(frame.keys)
         if new := self.roster.hear(frame, now, time.time()):
-            self.merger.add(frame.origin.rank, numbers, frame.finished, frame.open)
+            self.merger.add(frame.origin.rank, numbers, frame.finished, frame.open, now)
         return new
 
     def _learn(self, encoded: bytes) -> Table:
@@ -184,10 +186,18 @@ class Pipeline:
             return
         self.rows.sync()
         dropped = self._dropped_before + self.merger.dropped + self.rows.dropped
-        self._frames.rotate(
-            Checkpoint(self.rows.end, self.merger.dump_visits(), self._findings, dropped), now
-        )
+        visits = self.merger.dump_visits()
+        self._frames.rotate(Checkpoint(self.rows.end, visits, self._findings, dropped, self._history()), now)
         self._frames.trim(min(self.merger.settled(), now))
+
+    def _history(self) -> int:
+        """The size of the last rows that a new hub should read, from the start of a block."""
+        starts, end = self._history_starts, self.rows.end
+        if not starts or starts[-1] != end:
+            starts.append(end)
+        while not 0 <= end - starts[0] <= _HISTORY_BYTES:
+            starts.popleft()
+        return end - starts[0]
 
     def _recover(self, now: float) -> int:
         """Restores what was published, and replays the frames. Returns how much of the rows file is sound."""
@@ -195,10 +205,16 @@ class Pipeline:
         self.merger.load_visits(checkpoint.visits)
         self._findings, self._dropped_before = checkpoint.findings, checkpoint.dropped
         sound = min(checkpoint.position, self._attempt.size())
+        self._history_starts.append(checkpoint.position - checkpoint.history)
+        with contextlib.suppress(OSError, blocks.Damage, *entries.UNREADABLE):
+            for block in blocks.scan(self._attempt.rows_path, self._history_starts[0], sound):
+                self._maker.recall(entries.decode_head(block.head).rows)
+                self.merger.restore(entries.decode_points(block.tail), visited=True)
         with contextlib.suppress(OSError, blocks.Damage, *entries.UNREADABLE):
             for block in blocks.scan(self._attempt.rows_path, sound):
                 head = entries.decode_head(block.head)
                 self.merger.restore(entries.decode_points(block.tail))
+                self._maker.recall(head.rows)
                 self._findings += head.findings
                 self._reported, sound = head.dropped, block.end
         self._diagnosis.recall(self._findings)

@@ -27,6 +27,7 @@ class Checkpoint(msgspec.Struct):
     visits: list[tuple[Key, list[int]]] = []
     findings: list[Finding] = []
     dropped: int = 0
+    history: int = 0  # The points in this many bytes before `position` can still be corrected.
 
 
 def segments(folder: Path) -> list[Path]:

@@ -29,10 +29,11 @@ Previous = dict[int, Table]  # For each corrected point of a batch, the shares t
 
 
 class _Point:
-    __slots__ = ("arrived", "fresh", "published", "revision", "step", "time")
+    __slots__ = ("arrived", "fresh", "published", "received", "revision", "step", "time")
 
     def __init__(self, step: int, time: float, arrived: float) -> None:
         self.step, self.time, self.arrived = step, time, arrived
+        self.received = math.inf  # The time of the oldest frame that holds a part of `fresh`.
         self.published = self.fresh = b""
         self.revision = -1
 
@@ -45,12 +46,11 @@ class Merger:
         self._numbers: dict[Key, int] = {}
         self._visits: list[Visits] = []
         self._inbox: list[Cells] = []
+        self._inbox_received = math.inf
         self._open: dict[int, Cells] = {}
         self._pending: dict[Place, _Point] = {}
         self._history: OrderedDict[Place, _Point] = OrderedDict()
-        self._forgotten: dict[
-            int, tuple[int, int]
-        ] = {}  # For each key, the slots that have left the history.
+        self._forgotten: dict[int, tuple[int, int]] = {}  # Each key's slots that have left the history.
         self._pending_bytes = self._history_bytes = 0
         self._horizon = 32 * 2**20 + 2**16 * len(roster.ranks)
 
@@ -65,9 +65,9 @@ class Merger:
     def knows(self, key: Key) -> bool:
         return key in self._numbers
 
-    def add(self, rank: int, numbers: Table, finished: bytes, still_open: bytes) -> None:
+    def add(self, rank: int, numbers: Table, finished: bytes, still_open: bytes, now: float) -> None:
         if finished:
-            self._inbox.append((rank, numbers, finished))
+            self._enqueue((rank, numbers, finished), now)
         if still_open:
             self._open[rank] = (rank, numbers, still_open)
         else:
@@ -76,7 +76,7 @@ class Merger:
     def publish(self, now: float, *, everything: bool = False) -> Iterator[tuple[Points, Previous]]:
         """Yields the points that are ready, or with `everything` all that is known, in batches."""
         for rank in [rank for rank in self._open if everything or not self._roster.ranks[rank].expected]:
-            self._inbox.append(self._open.pop(rank))
+            self._enqueue(self._open.pop(rank), self._roster.ranks[rank].caught_up)
         self._collect(now)
         batch: list[Place] = []
         size = 0
@@ -91,9 +91,8 @@ class Merger:
 
     def settled(self) -> float:
         """Every cell that arrived before this time has been published, or repeated by a later frame."""
-        oldest = next(iter(self._pending.values()), None)
         heard = (self._roster.ranks[rank].caught_up for rank in self._open)
-        return min([oldest.arrived if oldest else math.inf, *heard, *([-math.inf] if self._inbox else [])])
+        return min([self._inbox_received, *heard, *(point.received for point in self._pending.values())])
 
     def dump_visits(self) -> list[tuple[Key, list[int]]]:
         return [(key, visits.dump()) for key, visits in zip(self.keys, self._visits, strict=True)]
@@ -103,26 +102,30 @@ class Merger:
             visits = self._visits[self.number(key)] = Visits.load(numbers)
             self._forgotten[self.number(key)] = (-(2**63), visits.highest)
 
-    def restore(self, points: Points) -> None:
-        """Takes back points that an earlier hub published, so that they are not published twice."""
+    def restore(self, points: Points, *, visited: bool = False) -> None:
+        """Takes back points that an earlier hub published. `visited` ones are in the loaded visits already."""
         numbers = [self.number(key) for key in points.keys]
         columns = points.table[["key", "visit", "slot", "step", "time", "revision"]].tolist()
         for row, (start, stop) in zip(columns, pairwise(points.bounds()), strict=True):
             key, visit, slot, step, time, revision = row
-            if not revision:
+            if not (revision or visited):
                 self._visits[numbers[key]].add(slot)
+            self._recall((numbers[key], visit, slot))
             if len(points.shares):
                 point = _Point(step, time, 0.0)
                 point.published, point.revision = points.shares[start:stop].tobytes(), revision
-                self._recall((numbers[key], visit, slot))
                 self._remember((numbers[key], visit, slot), point)
+
+    def _enqueue(self, cells: Cells, received: float) -> None:
+        self._inbox.append(cells)
+        self._inbox_received = min(self._inbox_received, received)
 
     def _collect(self, now: float) -> None:
         if not self._inbox:
             return
         offered = sum(len(data) for _, _, data in self._inbox) // CELL.itemsize
         cells, keys, ranks, starts, places = group(self._inbox)
-        self._inbox = []
+        received, self._inbox, self._inbox_received = self._inbox_received, [], math.inf
         self.dropped += offered - len(cells)
         if not len(cells):
             return
@@ -133,7 +136,7 @@ class Merger:
         data, bounds = shares.tobytes(), (np.append(starts, len(cells)) * SHARE.itemsize).tolist()
         for index in np.lexsort((steps, times)).tolist():
             chunk = data[bounds[index] : bounds[index + 1]]
-            self._extend(places[index], chunk, steps.item(index), times.item(index), now)
+            self._extend(places[index], chunk, steps.item(index), times.item(index), now, received)
 
     def _members(self, keys: Table, ranks: Table, parts: Table) -> Table:
         members: Table = ranks | parts.astype(np.int64) << PART_SHIFT
@@ -144,7 +147,9 @@ class Merger:
             members[index] = self._roster.ranks[ranks[index]].status.node
         return members
 
-    def _extend(self, place: Place, chunk: bytes, step: int, time: float, now: float) -> None:
+    def _extend(
+        self, place: Place, chunk: bytes, step: int, time: float, now: float, received: float
+    ) -> None:
         point = self._pending.get(place)
         if point is None:
             point = self._recall(place)
@@ -152,9 +157,10 @@ class Merger:
                 self.dropped += len(chunk) // SHARE.itemsize
                 return
             point = self._pending[place] = point or _Point(step, time, now)
-            point.arrived = now
+            point.arrived, point.received = now, received
             self._pending_bytes += _POINT_OVERHEAD
         point.fresh += chunk
+        point.received = min(point.received, received)
         point.step = max(point.step, step)
         if point.revision < 0:
             point.time = min(point.time, time)

@@ -16,14 +16,13 @@ TICK = 0.00101
 _ROW_SPAN = 0.25  # Values of one step that were logged this close together share a row, and its time.
 _LONGEST_SHIFT = 5.0
 _REMEMBERED_STEPS = 4_096
+_REMEMBERED_ROWS = 16  # Of one step.
 
 
 class Packer:
     def __init__(self) -> None:
-        self._step_times: dict[int, float] = {}
-        self._latest: dict[
-            str, tuple[int, float, float]
-        ] = {}  # Each curve's step, time as logged, and row time.
+        self._step_times: dict[int, list[float]] = {}
+        self._latest: dict[str, tuple[int, float, float]] = {}  # A curve's step, time as logged, row time.
 
     def pack(self, curves: list[Piece], detail: list[Piece]) -> list[Row]:
         rows: list[Row] = []
@@ -45,10 +44,19 @@ class Packer:
             row.values.update(values)
             if name is not None and step is not None:
                 self._latest[name] = (step, time, row.time)
+        self._forget_old_steps()
+        return rows
+
+    def recall(self, rows: list[Row]) -> None:
+        """Notes the rows of an earlier hub, so that their corrections come after them."""
+        for row in rows:
+            self._free_time(row.step, row.time)
+        self._forget_old_steps()
+
+    def _forget_old_steps(self) -> None:
         excess = len(self._step_times) - _REMEMBERED_STEPS
         for old in list(itertools.islice(self._step_times, max(excess, 0))):
             del self._step_times[old]
-        return rows
 
     def _earliest(self, name: str | None, piece: Piece) -> float:
         """A curve's point follows the one that was logged before it."""
@@ -62,8 +70,10 @@ class Packer:
     def _free_time(self, step: int | None, time: float) -> float:
         if step is None:
             return time
-        last = self._step_times.pop(step, None)
-        if last is not None and last - _LONGEST_SHIFT < time < last + TICK:
-            time = last + TICK
-        self._step_times[step] = time
+        apart: list[float] = []
+        near: list[float] = []
+        for taken in self._step_times.pop(step, ()):
+            (near if taken - _LONGEST_SHIFT < time < taken + TICK else apart).append(taken)
+        time = max(near) + TICK if near else time
+        self._step_times[step] = [*apart[1 - _REMEMBERED_ROWS :], time]
         return time

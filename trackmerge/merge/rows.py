@@ -26,6 +26,9 @@ class RowMaker:
         """The user logs this name, so none of our series may have it."""
         self._user_names.add(name)
 
+    def recall(self, rows: list[Row]) -> None:
+        self._packer.recall(rows)
+
     def add(self, points: Points, previous: Previous) -> None:
         bounds = points.bounds()
         for index, row in enumerate(points.table.tolist()):
