@@ -18,6 +18,9 @@ def program(rank):
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments, set_seed
     from transformers.integrations import TensorBoardCallback
 
+    counts_tokens = hasattr(Trainer, "get_batch_samples")
+    inside.tell(f"counts-tokens-{rank}", counts_tokens)
+
     class InOrder(Trainer):
         def _get_train_sampler(self, *_):
             return torch.utils.data.SequentialSampler(self.train_dataset)
@@ -58,6 +61,8 @@ def program(rank):
             "per_device_train_batch_size": 1,
             "disable_tqdm": True,
         }
+        if not counts_tokens:  # So old that it ignores the variable.
+            usual["logging_dir"] = kind
         arguments = TrainingArguments(kind, max_steps=4, logging_steps=2, save_steps=2, **usual, **options)
         trainer = make(model=model, args=arguments, train_dataset=data, eval_dataset=data[:2])
         tracker = trackmerge.wrap(trainer, close_timeout=90) if kind != "plain" else None
@@ -104,6 +109,8 @@ def found(shared_job):
 def own_loss(job, kind, rank):
     """Each step's loss over this rank's own tokens, averaged over each window of two steps."""
     seen = job.hear(f"{kind}-{rank}")["seen"]
+    if not job.hear("counts-tokens-0"):
+        seen = [(loss / count, 1) for loss, count in seen]
     size = len(seen) // 4
     parts = [seen[at : at + size] for at in range(0, len(seen), size)]
     steps = [sum(loss for loss, _ in part) / sum(count for _, count in part) for part in parts]

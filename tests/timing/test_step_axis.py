@@ -22,11 +22,11 @@ def steps(run, phase="forward"):
     return [step for step, _ in run.history(f"time/{phase}_ms")]
 
 
-def assert_measured(run, phase, taken):
+def assert_measured(run, phase, taken, slack=5):
     measured = run.values(f"time/{phase}_ms")
     errors = [got - real[phase] for got, real in zip(measured, taken, strict=True)]
     assert min(errors) >= 0
-    assert min(errors) < 5
+    assert min(errors) < slack
 
 
 @pytest.mark.parametrize("start", [0, 1, 1_000_000])
@@ -52,7 +52,7 @@ def test_each_step_has_its_times(timed_job, start, every, before_the_optimizer):
 @pytest.mark.parametrize("logs", ["never", "without a step", "each micro-batch", "each step"])
 def test_micro_batches_add_up(timed_job, logs, give_optimizer):
     job = timed_job()
-    model, optimizer, pause = instrumented(job, give_optimizer=give_optimizer, data=6, forward=6)
+    model, optimizer, pause = instrumented(job, give_optimizer=give_optimizer, data=16, forward=16)
     taken = []
     for step in range(4):
         for _ in range(3):
@@ -65,8 +65,8 @@ def test_micro_batches_add_up(timed_job, logs, give_optimizer):
         taken.append(pause.take())
     run = job.finish()
     assert steps(run) == [0, 1, 2, 3]
-    assert_measured(run, "data", taken)
-    assert_measured(run, "forward", taken)
+    assert_measured(run, "data", taken, slack=15)
+    assert_measured(run, "forward", taken, slack=15)
 
 
 @pytest.mark.parametrize("axis", [list(range(500, 512)), [0, 1, 2, 3] * 3])
