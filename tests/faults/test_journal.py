@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
 from trackmerge.hub.pipeline import settle
@@ -60,6 +60,7 @@ def test_a_newer_format_is_refused_by_name(attempt):
 @seed(2026)
 @settings(max_examples=200, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(st.sampled_from(["rows", "frames-00000001"]), st.integers(0, 10**6), st.integers(0, 255))
+@example("rows", 0, 1)
 def test_a_damaged_journal_opens_up_to_the_damage_and_says_so(tmp_path_factory, caplog, name, place, flip):
     """A `flip` of 0 cuts the file instead."""
     attempt = Attempt(shutil.copytree(SAMPLE / "1", tmp_path_factory.mktemp("damage") / "1"))

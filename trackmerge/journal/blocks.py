@@ -79,7 +79,7 @@ class Appender:
     def __init__(self, path: Path, keep: int = 0) -> None:
         """Keeps the first `keep` bytes of an existing file."""
         self._file = io.FileIO(path, "a")
-        self.size = keep if keep >= len(PREAMBLE) else 0
+        self.size = keep if keep > len(PREAMBLE) else 0
         try:
             self._file.truncate(self.size)
             if not self.size:
