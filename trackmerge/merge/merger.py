@@ -111,10 +111,9 @@ class Merger:
             if not (revision or visited):
                 self._visits[numbers[key]].add(slot)
             self._recall((numbers[key], visit, slot))
-            if len(points.shares):
-                point = _Point(step, time, 0.0)
-                point.published, point.revision = points.shares[start:stop].tobytes(), revision
-                self._remember((numbers[key], visit, slot), point)
+            point = _Point(step, time, 0.0)
+            point.published, point.revision = points.shares[start:stop].tobytes(), revision
+            self._remember((numbers[key], visit, slot), point)
 
     def _enqueue(self, cells: Cells, received: float) -> None:
         self._inbox.append(cells)
@@ -152,11 +151,10 @@ class Merger:
     ) -> None:
         point = self._pending.get(place)
         if point is None:
-            point = self._recall(place)
-            if point is None and self._is_past_horizon(place):
+            if self._is_past_horizon(place):
                 self.dropped += len(chunk) // SHARE.itemsize
                 return
-            point = self._pending[place] = point or _Point(step, time, now)
+            point = self._pending[place] = self._recall(place) or _Point(step, time, now)
             point.arrived, point.received = now, received
             self._pending_bytes += _POINT_OVERHEAD
         point.fresh += chunk
@@ -167,6 +165,8 @@ class Merger:
         self._pending_bytes += len(chunk)
 
     def _is_past_horizon(self, place: Place) -> bool:
+        if point := self._history.get(place):
+            return not point.published  # The journal had no room for its shares.
         key, visit, slot = place
         lowest, highest = self._forgotten.get(key, (0, -1))
         return lowest <= slot <= highest and self._visits[key].count(slot) > visit
