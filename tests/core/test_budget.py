@@ -64,3 +64,24 @@ def test_nothing_is_thinned_within_the_budget(tmp_path):
             rank.log({"loss": step}, step)
     job.advance(2)
     assert job.close().history("ranks/loss/rank_1") == [(step, step) for step in range(2_000)]
+
+
+@pytest.mark.parametrize("with_nans", [False, True])
+def test_a_backlog_keeps_each_ranks_spike(tmp_path, with_nans):
+    job = Simulation(tmp_path, 32, max_values_per_minute=3_000)
+    for step in range(300):
+        for rank in job.ranks:
+            value = 1000 + rank.number if step == 151 else step % 7
+            rank.log({"loss": math.nan if with_nans and step % 3 == 0 else value}, step)
+    run = job.close()
+    assert (151, 1003) in run.history("ranks/loss/rank_3")
+    assert spent(run, ["loss", "rate/steps_per_second"]) <= 3_000
+
+
+def test_series_that_the_budget_leaves_unsent_at_the_end_are_mentioned(tmp_path, caplog):
+    caplog.set_level("INFO", "trackmerge")
+    job = Simulation(tmp_path, 2, max_values_per_minute=100)
+    for rank in job.ranks:
+        rank.log({f"k{index}": 1 for index in range(20)}, 0)
+    assert "ranks/k19/max" not in job.close().keys
+    assert "TRACKMERGE_MAX_VALUES_PER_MINUTE" in caplog.text

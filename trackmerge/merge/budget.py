@@ -49,10 +49,11 @@ class _Queue:
         for name, pieces in list(self.held.items()):
             if allowance < min(self.widths[name], largest):
                 break
-            size = math.ceil(len(pieces) / windows)
-            kept = [piece for at in range(0, len(pieces), size) for piece in thin(pieces[at : at + size])]
-            if cost(kept) > largest:
-                kept = _cut(kept, largest)
+            kept = _in_windows(pieces, windows)
+            if cost(kept) > 2 * windows * self.widths[name]:  # A NaN is kept besides the two extremes.
+                kept = _in_windows(pieces, max(1, windows * 2 // 3))
+            if cost(kept) > largest and cost(whole := thin(kept)) > largest:
+                kept = _cut(whole, largest)
             if cost(kept) > allowance:
                 break
             allowance -= cost(kept)
@@ -84,9 +85,10 @@ class Budget:
         largest = self._capacity / 4
         if closing:
             aside = min(self._steps.window_cost, self._tokens / 2) if self._steps.held else 0
-            return self._spend(self._samples, self._tokens - aside, largest) + self._spend(
-                self._steps, self._tokens, largest
-            )
+            samples = self._spend(self._samples, self._tokens - aside, largest)
+            steps = self._spend(self._steps, self._tokens, largest)
+            self.thinned |= bool(self._samples.held or self._steps.held)
+            return samples + steps
         self._owed = min(self._owed + income * _STEP_SHARE, largest) if self._steps.held else 0.0
         samples = self._spend(self._samples, self._tokens - reserve - self._owed, largest)
         spare = self._tokens - reserve - min(2 * self._samples.window_cost, largest)
@@ -137,6 +139,11 @@ def thin(pieces: list[Piece]) -> list[Piece]:
             if (holder := name + "_rank") in pieces[index].values:
                 values[holder] = pieces[index].values[holder]
     return [pieces[index]._replace(values=kept[index]) for index in sorted(kept)]
+
+
+def _in_windows(pieces: list[Piece], windows: int) -> list[Piece]:
+    size = math.ceil(len(pieces) / windows)
+    return [piece for at in range(0, len(pieces), size) for piece in thin(pieces[at : at + size])]
 
 
 def _cut(pieces: list[Piece], limit: float) -> list[Piece]:
