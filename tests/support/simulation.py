@@ -68,7 +68,8 @@ class Simulation:
 
     def crash_hub(self):
         self.pipeline.rows.close()
-        self.pipeline._frames._file.close()
+        if self.pipeline._frames._file:
+            self.pipeline._frames._file.close()
         self.pipeline = Pipeline(self.attempt, self.manifest, self.now)
 
     def close(self):

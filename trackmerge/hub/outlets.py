@@ -34,7 +34,7 @@ class Outlet:
     def __init__(self, number: int, attempt: Attempt, manifest: Manifest, rows: RowLog) -> None:
         self.address = manifest.sinks[number]
         self.cursor = attempt.cursor(number)
-        self.standing = Standing(min(self.cursor.position, rows.end))
+        self.standing = Standing(min(self.cursor.position, rows.end), self.cursor.dropped)
         self.destination = None
         self.ended = False  # The hub has ended the run.
         self._number, self._attempt, self._rows = number, attempt, rows
@@ -43,6 +43,8 @@ class Outlet:
         self._ending: threading.Thread | None = None
         self._rescue: subprocess.Popen[bytes] | None = None
         self._abandoned = False
+        self._inherited = rows.end
+        self._offered: set[int] = set()  # The ends of pages that the forwarder may go on from.
         self._marks = deque(
             [(time.monotonic(), self.standing.position, 0)]
         )  # time, position, values before it
@@ -53,17 +55,20 @@ class Outlet:
             self._forwarder = Forwarder(
                 self.destination, self.feed, interval, self._folder, self.standing.position
             )
+            self._forwarder.standing.dropped = self.standing.dropped
             self._forwarder.start()
 
     def feed(self, standing: Standing) -> Page:
         if self._abandoned or self.cursor.released:
             return Page([], [], standing.position)
-        # After a restart, a position that was only ever in memory may lie beyond the end.
-        position = min(standing.position, self._rows.end)
+        # After a restart, a position that was only ever in the last hub's memory means nothing here.
+        known = standing.position in self._offered
+        position = standing.position if known else min(standing.position, self._inherited)
         self.standing = msgspec.structs.replace(standing, position=position)
         if self.standing.safe != self.cursor.position:
             self._save(self.standing.safe)
         page = self._rows.read(position)
+        self._offered = {end for end in (*self._offered, page.end) if end >= position}
         if self.address.kind == "wandb" and page.end > self._marks[-1][1]:
             self._mark(page)
         return page
@@ -151,7 +156,7 @@ class Outlet:
                 self.ended = True
 
     def _save(self, position: int) -> None:
-        self.cursor = Cursor(position, self.cursor.released)
+        self.cursor = Cursor(position, self.cursor.released, self.standing.dropped)
         self._attempt.save_cursor(self._number, self.cursor)
 
     def _mark(self, page: Page) -> None:

@@ -39,6 +39,7 @@ class Cursor(msgspec.Struct):
 
     position: int = 0
     released: bool = False  # The user finished the run with everything delivered. It gets no later rows.
+    dropped: int = 0  # Values that the sink has refused for good.
 
 
 class Entry(NamedTuple):

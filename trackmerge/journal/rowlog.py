@@ -49,7 +49,8 @@ class RowLog:
 
     def read(self, position: int) -> Page:
         heads = ((block.end, entries.decode_head(block.head)) for block in self._blocks(position))
-        return entries.page(position, heads)
+        # A reader that has passed the preamble is at the end of a file without rows.
+        return entries.page(max(position, min(len(blocks.PREAMBLE), self.end)), heads)
 
     def sync(self) -> None:
         if self._file:
