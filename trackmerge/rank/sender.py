@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from trackmerge.rank import identity
 from trackmerge.rank.folder import Folder
@@ -58,7 +59,10 @@ class Sender:
         self._endpoint: Endpoint | None = None
         self._socket: sockets.Socket | None = None
         self._sequence = self._caught_up = self._last_slot = self._unsent = 0
+        self._overflow = 0  # How much of the recorder's count is passed on. This thread must not write that.
         self._synchronised = self._hub_ended = self._warned = self._stopping = self._complete = False
+        self._open_sent: list[tuple[Any, ...]] = []
+        self._open_at_hub = self._open_sent
         self._closing: float | None = None  # When to stop waiting for a device.
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name="trackmerge-sender", daemon=True)
@@ -132,8 +136,8 @@ class Sender:
         if greeting:
             keys, finished, still_open = messages.encode([]), b"", b""
         else:
-            own, cells = self._outbox.count_own(), self._folder.open_cells()
-            keys, finished, still_open = self._outbox.take(cells, self._sampler.offset)
+            own, self._open_sent = self._outbox.count_own(), self._folder.open_cells()
+            keys, finished, still_open = self._outbox.take(self._open_sent, self._sampler.offset)
             self._unsent = own - self._outbox.count_own()
         backlog = more or greeting or self._outbox.size > 0
         origin = Origin(self._who.rank, os.getpid(), self._host, self._node, self._sampler.gpu)
@@ -147,8 +151,8 @@ class Sender:
         more = self._folder.fold()
         if not self._recorder.calls:
             self._folder.expire(time.time())
-        if overflow := self._recorder.dropped:
-            self._recorder.dropped -= overflow
+        if overflow := self._recorder.dropped - self._overflow:
+            self._overflow += overflow
             self._outbox.drop(
                 overflow, "they come faster than it can fold them (TRACKMERGE_MAX_BUFFERED_VALUES)"
             )
@@ -206,7 +210,7 @@ class Sender:
             return False
         if self._locate and self.on_found:
             self.on_found()
-        self._locate, self._unsent = None, 0
+        self._locate, self._unsent, self._open_at_hub = None, 0, self._open_sent
         self._sampler.samples_host = ack.samples_host
         # The hub read its clock between sending and now. The offset moves only as far as that proves it wrong.
         if self._who.rank:
@@ -217,7 +221,7 @@ class Sender:
     def _discard(self) -> None:
         """With the hub gone for good, values are only counted."""
         self._sampler.stop(1.0)
-        self._unsent += self._outbox.count_own()
+        self._unsent += self._outbox.count_own() + len({*self._folder.open_cells()} - {*self._open_at_hub})
         self._outbox = Outbox(self._who.rank, 0)
         while True:
             while self._recorder.calls:

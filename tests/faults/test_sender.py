@@ -1,0 +1,56 @@
+"""A rank's count of the values that it could not deliver."""
+
+import socket
+import time
+
+import zmq
+
+from tests.support import inside
+from trackmerge.rank.identity import Identity
+from trackmerge.rank.recorder import Recorder
+from trackmerge.rank.sender import Sender
+from trackmerge.records import Config
+from trackmerge.wire import messages, sockets
+
+CONFIG = Config(sample_interval=None)
+
+
+def test_an_overflow_is_counted_once_if_the_threads_switch_midway():
+    class Values(tuple):
+        def __len__(self):
+            sender._gather()
+            return 1
+
+    recorder = Recorder(0)
+    sender = Sender(recorder, Identity(), CONFIG, lambda: None)
+    for step in range(3):
+        recorder._queue((0.0, step, None, Values(), 1.0, False, None))
+    assert sender._compose().dropped == 3
+
+
+def test_an_open_step_that_comes_too_late_for_the_hub_is_reported(caplog):
+    def answer(*, ended):
+        sender._wake.set()
+        assert router.wait(60)
+        ((envelope, data),) = router.receive(1)
+        frame = messages.decode(data)
+        router.send(envelope, messages.Ack(frame.sequence, time.time(), ended=ended))
+        return frame
+
+    listener, (key, secret) = socket.create_server(("127.0.0.1", 0)), zmq.curve_keypair()
+    endpoint = sockets.Endpoint("127.0.0.1", listener.getsockname()[1], key)
+    router = sockets.Router(endpoint, listener.detach(), secret)
+    recorder = Recorder(100)
+    sender = Sender(recorder, Identity(1, 2), CONFIG, lambda: endpoint)
+    recorder.record({"in time": 1}, 0, 1, "mean")
+    sender.start()
+    with router._socket:
+        while not answer(ended=False).open:
+            pass
+        inside.until(lambda: sender._caught_up)
+        recorder.record({"too late": 1}, 0, 1, "mean")
+        answer(ended=True)
+        inside.until(lambda: sender._hub_ended)
+    sender.begin_close(time.monotonic() + 60)
+    sender.end_close(time.monotonic() + 60)
+    assert "1 values of rank 1 are lost" in caplog.text
