@@ -18,7 +18,9 @@ def start_mlflow_server(job):
     port = free_port()
     store = f"sqlite:///{job.folder}/mlflow.db"
     flags = ["--host=127.0.0.1", f"--port={port}", "--workers=1", f"--backend-store-uri={store}"]
-    job.spawn([sys.executable, "-m", "mlflow", "server", *flags], {"MLFLOW_TRACKING_URI": None})
+    # Without SPT_NOENV, gunicorn's process title overwrites the mark by which the job finds its processes.
+    env = {"MLFLOW_TRACKING_URI": None, "SPT_NOENV": "1"}
+    job.spawn([sys.executable, "-m", "mlflow", "server", *flags], env)
 
     def healthy():
         with (
