@@ -11,6 +11,7 @@ import torch
 
 from trackmerge.collectives import shared_memory, trees
 from trackmerge.collectives.team import Team
+from trackmerge.rank.values import unboxed
 
 _OPS = ("mean", "sum", "min", "max")
 _INT64_END = 2**63
@@ -24,7 +25,7 @@ def reduce(value: Any, op: str, weight: Any, group: Any, timeout: float) -> Any:
         if not isinstance(op, str) or op not in _OPS:
             raise ValueError(f"op must be 'mean', 'sum', 'min' or 'max', not {op!r}")
         copies.update({path: _copy(leaf, f"value{path}") for path, leaf in own.items()})
-        return [op, _read_weight(weight), {path: _describe(own[path], copies[path]) for path in own}]
+        return [op, _read_weight(weight), {path: _describe(own[path], copies[path], op) for path in own}]
 
     ops, weights, described = zip(*team.share(describe), strict=True)
     team.agree("op", list(ops))
@@ -57,9 +58,9 @@ def _copy(leaf: Any, name: str) -> torch.Tensor:
     raise TypeError(f"{name} is {leaf!r:.60}; give a real number, a tensor, an array or a dict of these")
 
 
-def _describe(leaf: Any, copy: torch.Tensor) -> list[Any]:
+def _describe(leaf: Any, copy: torch.Tensor, op: str) -> list[Any]:
     whole = not copy.is_floating_point()
-    largest = copy.double().abs().max().item() if whole and copy.numel() else 0.0
+    largest = copy.double().abs().max().item() if op == "sum" and whole and copy.numel() else 0.0
     return [list(copy.shape), whole, shared_memory.place_of(leaf), largest]
 
 
@@ -72,7 +73,7 @@ def _check_sum(team: Team, copy: torch.Tensor, name: str) -> None:
 
 
 def _read_weight(weight: Any) -> float:
-    number = weight.item() if getattr(weight, "shape", None) in ((), (1,)) else weight
+    number = unboxed(weight)
     if not isinstance(number, numbers.Real):
         raise TypeError(f"weight must be one number, not {weight!r:.60}")
     if not 0 <= float(number) < math.inf:

@@ -12,7 +12,7 @@ import weakref
 from typing import Any
 
 from trackmerge.records import Config, Outcome
-from trackmerge.tracker import Identity, Target, Tracker, current_identity
+from trackmerge.tracker import Identity, Target, Tracker, current_identity, unboxed
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ class HostedTracker(Tracker):
 
     def _can_place(self, step: Any) -> bool:
         """Points have whole steps, but the frameworks' own loggers also take a fraction of an epoch."""
-        number = step.item() if getattr(step, "shape", None) in ((), (1,)) else step
+        number = unboxed(step)
         if not isinstance(number, float) or number.is_integer():
             return True
         if not (self._warned_of_step or self._config.disabled):

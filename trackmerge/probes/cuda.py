@@ -30,9 +30,8 @@ class Devices:
         """Call on the training thread: the current device is per thread, and a capture must not be disturbed."""
         if (cuda := started()) is None:
             return
-        with contextlib.suppress(
-            RuntimeError
-        ):  # An earlier kernel has failed, which the user's code will learn.
+        # It raises if an earlier kernel has failed, which the user's code will learn.
+        with contextlib.suppress(RuntimeError):
             if not self.uuids:
                 devices = map(cuda.get_device_properties, range(cuda.device_count()))
                 self.uuids = [str(getattr(device, "uuid", "")) for device in devices]

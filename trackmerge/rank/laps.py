@@ -14,9 +14,8 @@ from trackmerge.rank.clock import Mark
 from trackmerge.rank.recorder import Recorder
 
 _MAX_WAITING = 2_000
-OUTSIDE = (
-    "\ud800"  # Time before a step that is in no phase, but lowers the rate. No block can have this name.
-)
+# Time before a step that is in no phase, but lowers the rate. No block can have this name.
+OUTSIDE = "\ud800"
 
 # Where to add it, its phase, its start, its end, and a span whose length is to count as data instead.
 _Span = tuple[dict[str, float], str, Mark, Mark, tuple[Mark, Mark] | None]

@@ -51,8 +51,13 @@ def flatten(metrics: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str,
             yield str.__str__(name), value
 
 
+def unboxed(value: Any) -> Any:
+    """The number in a tensor or array of one. Anything else stays as it is."""
+    return value.item() if getattr(value, "shape", None) in ((), (1,)) else value
+
+
 def read_step(step: Any) -> int:
-    number = step.item() if getattr(step, "shape", None) in ((), (1,)) else step
+    number = unboxed(step)
     if isinstance(number, float) and number.is_integer():
         number = int(number)
     if isinstance(number, bool) or not hasattr(number, "__index__") or hasattr(number, "shape"):

@@ -2,6 +2,7 @@
 
 from trackmerge.rank.identity import Identity
 from trackmerge.rank.identity import current as current_identity
+from trackmerge.rank.values import unboxed
 from trackmerge.sinks.base import Destination, Target, step_or_sample_number
 from trackmerge.sinks.mlflow import MlflowDestination, MlflowTarget, address_of
 from trackmerge.sinks.tensorboard import TensorBoardTarget
@@ -23,4 +24,5 @@ __all__ = [
     "current_identity",
     "exits",
     "step_or_sample_number",
+    "unboxed",
 ]
