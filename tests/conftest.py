@@ -1,5 +1,8 @@
 import functools
 import os
+import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -64,3 +67,70 @@ def shared_job(tmp_path_factory, empty_store):
     job = Job(tmp_path_factory.mktemp("job"), empty_store)
     yield job
     job.clean_up()
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """The environment in which a process finds the stand-in instead of NVIDIA's library."""
+    if not (compiler := shutil.which("cc") or shutil.which("gcc")):
+        pytest.skip("no C compiler for the stand-in libnvidia-ml.so.1")
+    folder = tmp_path_factory.mktemp("nvml")
+    source, library = Path(__file__).parent / "probes" / "nvml.c", folder / "libnvidia-ml.so.1"
+    subprocess.run([compiler, "-shared", "-fPIC", "-Wall", "-o", library, source], check=True)
+    paths = filter(None, (str(folder), os.environ.get("LD_LIBRARY_PATH")))
+    return {"LD_LIBRARY_PATH": os.pathsep.join(paths), "CUDA_VISIBLE_DEVICES": None}
+
+
+@pytest.fixture
+def timed_job(tmp_path, monkeypatch):
+    """Makes ranks with real timers in this process, on a clock that pauses move without sleeping.
+
+    `finish()` gives the run that a sink would see.
+    """
+    from tests.support.simulation import Simulation
+    from tests.timing import models
+    from trackmerge.timing.timers import Timers
+
+    made = []
+
+    def make(ranks=1, **settings):
+        job = Simulation(tmp_path / str(len(made)), ranks, **settings)
+        monkeypatch.setattr(models.Pauses, "now", staticmethod(job.clock.precise))
+        monkeypatch.setattr(models.Pauses, "sleep", staticmethod(job.clock.sleep))
+        job.timers = [Timers(rank.context) for rank in job.ranks]
+        for timers in job.timers:
+            timers.start()
+        job.finish = lambda: ([timers.stop() for timers in job.timers], job.close())[1]
+        made.append(job)
+        return job
+
+    yield make
+    for timers in (timers for job in made for timers in job.timers):
+        timers.stop()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from tests.support.browser import chromium
+
+    with chromium() as opened:
+        yield opened
+
+
+@pytest.fixture
+def show(browser):
+    """Opens the report of a run."""
+    from tests.support.browser import new_page
+    from tests.support.report_page import open_report
+
+    pages = []
+
+    def show(run, **options):
+        pages.append(page := new_page(browser, **options))
+        return open_report(page, run)
+
+    yield show
+    for page in pages:
+        assert not page.errors
+        assert len(page.requests) == 1, "the report must need nothing but itself"
+        page.close()

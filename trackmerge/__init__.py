@@ -4,7 +4,7 @@ import typing as _typing
 
 from trackmerge.backends.custom import Sink
 from trackmerge.collectives import gather, reduce
-from trackmerge.records import Row
+from trackmerge.model.records import Row
 from trackmerge.tracker.facade import Tracker
 from trackmerge.wrap import wrap
 

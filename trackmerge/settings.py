@@ -15,8 +15,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, ByteSize, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from trackmerge.manifest import Config, Layout
-from trackmerge.notices import Once
+from trackmerge.model.config import Config, Layout
+from trackmerge.model.notices import Once
 
 PREFIX = "TRACKMERGE_"
 _DEFAULT = Config()

@@ -6,7 +6,7 @@ import os
 from typing import Any, Protocol, TypeVar, overload
 
 from trackmerge.backends.base import is_a
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
 from trackmerge.tracker import claims
 from trackmerge.tracker.facade import Tracker
 from trackmerge.tracker.lifecycle import Lifecycle

@@ -9,7 +9,7 @@ import pytest
 
 import trackmerge
 from trackmerge.backends import registry
-from trackmerge.manifest import Address
+from trackmerge.model.manifest import Address
 
 
 @pytest.mark.parametrize(

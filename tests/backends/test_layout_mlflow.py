@@ -9,17 +9,17 @@ from click.testing import CliRunner
 
 import trackmerge
 from tests.support import inside
+from tests.support.journals import STARTED, Journal
 from tests.support.runs import family, read_mlflow
-from tests.views.journals import STARTED, Journal
-from trackmerge import keys
 from trackmerge.backends import registry
 from trackmerge.backends.mlflow import writer
 from trackmerge.backends.mlflow.backend import address_of
 from trackmerge.backends.mlflow.limits import Limits
 from trackmerge.cli import main
-from trackmerge.manifest import Config
+from trackmerge.model import keys
+from trackmerge.model.config import Config
+from trackmerge.model.records import PART_SHIFT, Finding, Key, Op, Scope
 from trackmerge.probes import stat
-from trackmerge.records import PART_SHIFT, Finding, Key, Op, Scope
 
 HOST = Key("host/cpu_percent", Scope.NODE_SAMPLE)
 

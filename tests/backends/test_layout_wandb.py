@@ -7,12 +7,13 @@ import time
 import pytest
 
 import trackmerge
+from tests.backends.test_in_wandb import ViewServer
 from tests.support import inside
 from tests.support.runs import read_wandb
-from tests.views.test_in_wandb import ViewServer
 from trackmerge.backends import registry
 from trackmerge.backends.wandb import private
-from trackmerge.manifest import Address, Config
+from trackmerge.model.config import Config
+from trackmerge.model.manifest import Address
 
 
 @pytest.fixture

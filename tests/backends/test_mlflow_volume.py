@@ -11,11 +11,11 @@ from trackmerge import settings
 from trackmerge.backends.mlflow import limits
 from trackmerge.backends.mlflow.backend import address_of
 from trackmerge.backends.mlflow.writer import MlflowWriter
-from trackmerge.manifest import Address, Ration, Volume
 from trackmerge.merge import rationing
 from trackmerge.merge.rationing import DAY, Rationer
+from trackmerge.model.manifest import Address, Ration, Volume
+from trackmerge.model.records import Series, SeriesRow, Statistic
 from trackmerge.probes import stat
-from trackmerge.records import Series, SeriesRow, Statistic
 
 UTILIZATION, POWER = stat("gpu/utilization_percent"), stat("gpu/power_watts")
 

@@ -8,8 +8,8 @@ import time
 import pytest
 
 import trackmerge
+from tests.backends.test_in_wandb import ViewServer
 from tests.support import inside, runs
-from tests.views.test_in_wandb import ViewServer
 
 
 class ResumingServer(ViewServer):

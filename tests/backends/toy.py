@@ -6,7 +6,7 @@ import os
 from trackmerge.backends.base import Backend
 from trackmerge.backends.handle import RunHandle
 from trackmerge.backends.writer import Writer
-from trackmerge.manifest import Address
+from trackmerge.model.manifest import Address
 
 
 class ToyRun:

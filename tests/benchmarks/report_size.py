@@ -6,8 +6,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.views import journals
-from tests.views.browser import chromium, new_page
+from tests.support import journals
+from tests.support.browser import chromium, new_page
 from trackmerge.report import html as report
 from trackmerge.report.digest import RunContents
 

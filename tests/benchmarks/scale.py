@@ -19,12 +19,12 @@ import numpy as np
 import psutil
 import zmq
 
-from trackmerge.cells import Cells
-from trackmerge.frames import Frame, Heartbeat, Origin, frame_interval
 from trackmerge.journal.attempt import Attempt
-from trackmerge.manifest import Config, Manifest
+from trackmerge.model.config import Config
+from trackmerge.model.frames import Cells, Frame, Heartbeat, Origin, frame_interval
+from trackmerge.model.manifest import Manifest
+from trackmerge.model.records import CELL, Key, Scope
 from trackmerge.probes import stat
-from trackmerge.records import CELL, Key, Scope
 from trackmerge.wire import messages, sockets
 from trackmerge.wire.launch import HubProcess
 

@@ -18,17 +18,18 @@ import numpy as np
 
 from tests.support import inside
 from tests.support.simulation import EPOCH, Simulation
-from trackmerge import keys
 from trackmerge.backends.mlflow.backend import address_of
 from trackmerge.backends.mlflow.writer import MlflowWriter
 from trackmerge.backends.wandb.handle import WandbHandle
 from trackmerge.backends.wandb.writer import WandbWriter
 from trackmerge.backends.writer import step_or_sample_number
-from trackmerge.manifest import Config, Ration, Volume
 from trackmerge.merge.rationing import DAY, Rationer
+from trackmerge.model import keys
+from trackmerge.model.config import Config
+from trackmerge.model.manifest import Ration, Volume
+from trackmerge.model.records import SeriesRow
 from trackmerge.probes import stat
 from trackmerge.probes.nvidia import fields
-from trackmerge.records import SeriesRow
 
 RANKS, KEYS = 8, 20
 PHASES = [keys.phase_key(name) for name in ("data", "forward", "backward", "sync", "optimizer", "step")]

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.views.journals import Journal
-from trackmerge import keys
+from tests.support.journals import Journal
+from trackmerge.model import keys
 from trackmerge.probes import stat
 
 RANKS, STEPS, CHUNK = 1_024, 10_000, 25

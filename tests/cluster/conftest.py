@@ -6,7 +6,6 @@ import pytest
 
 from tests.cluster.network import IsolatedJob, Network
 from tests.cluster.slurm import Slurm
-from tests.devices.conftest import stand_in  # noqa: F401
 
 HERE = Path(__file__).parent
 ALWAYS = "test_slurm_cancel.py"

@@ -3,7 +3,7 @@
 import os
 import re
 
-from tests.devices.test_trials import NO_TRACKER, states
+from tests.cuda.test_trials import NO_TRACKER, states
 from trackmerge.cli._gpu.plan import TOGETHER
 
 # It gives card 1 a wrong power.
@@ -23,7 +23,7 @@ def doctor(rank, cards):
     from trackmerge.cli._gpu import launch
 
     torch.cuda.is_available, torch.cuda.device_count = lambda: True, lambda: cards
-    launch.WORKER = "tests.devices.rig"
+    launch.WORKER = "tests.probes.rig"
     cli.main(["doctor", "--gpu"])
 
 

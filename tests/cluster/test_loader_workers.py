@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.devices.test_workers import assert_only_the_workers_count_and_their_shared_pages_once
+from tests.probes.test_workers import assert_only_the_workers_count_and_their_shared_pages_once
 
 
 @pytest.mark.parametrize("method", ["spawn", "forkserver"])

@@ -25,15 +25,15 @@ import msgspec
 from tests.faults.disk import WRITES, Crash, Disk
 from tests.faults.reference import Call, Ledger
 from tests.support.simulation import Simulation
-from trackmerge import keys
 from trackmerge.delivery.progress import SinkProgress
 from trackmerge.hub.pipeline import Pipeline
 from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal.attempt import Attempt
-from trackmerge.manifest import Address
+from trackmerge.model import keys
+from trackmerge.model.manifest import Address
+from trackmerge.model.records import DeliveryStatus
 from trackmerge.rank.calls import Signal
 from trackmerge.rank.unstored import UnstoredFrames
-from trackmerge.records import DeliveryStatus
 from trackmerge.wire import messages
 
 FAILURES = ("lost", "doubled", "wrong", "counted but not lost")

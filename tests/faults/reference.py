@@ -4,7 +4,7 @@ import collections
 import math
 from typing import NamedTuple
 
-from trackmerge.records import Scope, Statistic
+from trackmerge.model.records import Scope, Statistic
 
 
 class Call(NamedTuple):

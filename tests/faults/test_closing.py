@@ -7,13 +7,13 @@ import signal
 import numpy as np
 
 import trackmerge
-from tests.faults.test_readers import command
+from tests.cli.test_readers import command
 from tests.support import inside
 from tests.support.simulation import Simulation, unpacked
 from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal import framelog
 from trackmerge.journal.attempt import Attempt
-from trackmerge.records import Scope
+from trackmerge.model.records import Scope
 from trackmerge.wire import messages
 
 

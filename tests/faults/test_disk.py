@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 import trackmerge
+from tests.cli.test_readers import command
 from tests.faults.disk import Disk, full
-from tests.faults.test_readers import command
 from tests.support import inside
 from tests.support.simulation import Simulation
 from trackmerge.journal.attempt import Attempt

@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 import trackmerge
 from tests.support import inside
 from tests.support.simulation import Simulation
-from trackmerge.cells import Cells
-from trackmerge.frames import Frame, Origin
 from trackmerge.journal.attempt import Attempt
-from trackmerge.manifest import Config, Manifest
+from trackmerge.model.config import Config
+from trackmerge.model.frames import Cells, Frame, Origin
+from trackmerge.model.manifest import Manifest
+from trackmerge.model.records import CELL, MAX_KEYS_PER_RANK, Key
 from trackmerge.probes import stat
-from trackmerge.records import CELL, MAX_KEYS_PER_RANK, Key
 from trackmerge.wire import messages, sockets
 from trackmerge.wire.launch import HubProcess
 

@@ -11,7 +11,7 @@ import pytest
 import trackmerge
 from tests.support import inside
 from tests.support.jobs import free_port
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
 from trackmerge.wire import interface
 
 

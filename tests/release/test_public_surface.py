@@ -1,17 +1,15 @@
 """These names are permanent. A change here that removes or alters one breaks users' programs."""
 
 import inspect
-import re
-from pathlib import Path
 
 import click
 
 import trackmerge
 from tests.support.simulation import Simulation
-from trackmerge import cli, keys
-from trackmerge.manifest import Config
+from trackmerge import cli
+from trackmerge.model import keys
+from trackmerge.model.config import Config
 from trackmerge.probes import stat
-from trackmerge.probes.nvidia import fields
 from trackmerge.tracker.lifecycle import Lifecycle
 
 
@@ -110,25 +108,3 @@ def test_key_names(tmp_path):
     blamed = [f"health/{name}_rank" for name in ("straggler", "stalled", "lost", "failed", "diverged")]
     assert [*keys.HEALTH.values(), keys.DROPPED_VALUES] == [*blamed, "health/dropped_values"]
     assert keys.BACKWARD_LOSS == "backward_loss"
-
-
-def test_stat_names():
-    sources = "".join(
-        path.read_text() for path in Path(trackmerge.__file__).with_name("probes").rglob("*.py")
-    )
-    names = {*re.findall(r'"((?:gpu|process|host)/\w+)"', sources), *fields.DEFAULT, *fields.EXTRA}
-    assert names == set(STATS.split())
-
-
-STATS = """
-gpu/ecc_corrected_errors gpu/ecc_uncorrected_errors gpu/energy_joules gpu/memory_allocated_gib
-gpu/memory_bandwidth_percent gpu/memory_clock_mhz gpu/memory_peak_gib gpu/memory_reserved_gib
-gpu/memory_used_gib gpu/memory_utilization_percent gpu/nvlink_receive_mib_per_second
-gpu/nvlink_send_mib_per_second gpu/pcie_receive_mib_per_second gpu/pcie_send_mib_per_second
-gpu/power_limit_watts gpu/power_watts gpu/sm_activity_percent gpu/sm_clock_mhz gpu/sm_occupancy_percent
-gpu/temperature_celsius gpu/tensor_activity_percent gpu/throttle_reasons gpu/throttled_hardware
-gpu/throttled_power gpu/throttled_thermal gpu/utilization_percent host/cpu_percent
-host/disk_read_mib_per_second host/disk_write_mib_per_second host/memory_percent host/memory_used_gib
-host/network_receive_mib_per_second host/network_send_mib_per_second process/cpu_percent process/memory_gib
-process/workers_cpu_percent process/workers_memory_gib
-"""

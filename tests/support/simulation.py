@@ -3,17 +3,17 @@
 import numpy as np
 
 from tests.support.runs import Run
-from trackmerge import keys
-from trackmerge.cells import CALL
-from trackmerge.clock import Clock
-from trackmerge.frames import Origin
 from trackmerge.hub.pipeline import Pipeline
 from trackmerge.journal.attempt import Attempt
-from trackmerge.manifest import Config, Manifest
+from trackmerge.model import keys
+from trackmerge.model.clock import Clock
+from trackmerge.model.config import Config
+from trackmerge.model.frames import CALL, Origin
+from trackmerge.model.manifest import Manifest
+from trackmerge.model.records import CELL, Key, Series, SeriesRow
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.framing import FrameMaker
 from trackmerge.rank.sampler import Sample
-from trackmerge.records import CELL, Key, Series, SeriesRow
 from trackmerge.wire import messages
 
 EPOCH = 1_700_000_000.0
@@ -24,7 +24,8 @@ class SetClock(Clock):
 
     def __init__(self):
         self.now = 0.0
-        self.wall, self.precise = lambda: EPOCH + self.now, lambda: self.now
+        self.wall = lambda: EPOCH + self.now
+        self.precise = self.monotonic = lambda: self.now
 
     def sleep(self, seconds):
         self.now += seconds + 1e-5  # No real sleep is exact, and none takes no time.

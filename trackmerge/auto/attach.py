@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from trackmerge.auto import frameworks
 from trackmerge.backends import registry
 from trackmerge.backends.base import Backend
-from trackmerge.manifest import Address, Config
+from trackmerge.model.config import Config
+from trackmerge.model.manifest import Address
 from trackmerge.rank import identity
 from trackmerge.tracker import claims
 from trackmerge.wrap import configure

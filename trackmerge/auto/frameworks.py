@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
 
 
 def lightning(host: Any, config: Config) -> None:

@@ -12,14 +12,15 @@ from typing import Any
 
 import torch
 
-from trackmerge import keys
 from trackmerge.auto.models import models_of
 from trackmerge.backends.base import Backend
-from trackmerge.manifest import Address, Config
-from trackmerge.notices import Once
+from trackmerge.model import keys
+from trackmerge.model.config import Config
+from trackmerge.model.manifest import Address
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Outcome
 from trackmerge.rank import identity
 from trackmerge.rank.identity import Identity
-from trackmerge.records import Outcome
 from trackmerge.timing.hooks import Hook
 from trackmerge.tracker import claims
 from trackmerge.tracker.lifecycle import Lifecycle, State

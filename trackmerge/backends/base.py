@@ -16,8 +16,9 @@ import msgspec
 from trackmerge.backends.handle import RunHandle
 from trackmerge.backends.view import View
 from trackmerge.backends.writer import Writer
-from trackmerge.manifest import Address, Config, Layout, Manifest
-from trackmerge.redaction import redact
+from trackmerge.model.config import Config, Layout
+from trackmerge.model.manifest import Address, Manifest
+from trackmerge.model.redaction import redact
 
 _REMOTE = re.compile(r"(?!sqlite:|file:)[\w+.-]+://")
 

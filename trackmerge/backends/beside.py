@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 from trackmerge.backends.writer import Fault, Writer
-from trackmerge.records import Finding, Outcome, Scope, Series, SeriesRow
+from trackmerge.model.records import Finding, Outcome, Scope, Series, SeriesRow
 
 Share = TypeVar("Share", bound=Hashable)
 

@@ -7,12 +7,13 @@ import io
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
-from trackmerge import keys
 from trackmerge.backends.base import Backend
 from trackmerge.backends.handle import RunHandle
 from trackmerge.backends.writer import Writer
-from trackmerge.manifest import Address, Config
-from trackmerge.records import Row, SeriesRow
+from trackmerge.model import keys
+from trackmerge.model.config import Config
+from trackmerge.model.manifest import Address
+from trackmerge.model.records import Row, SeriesRow
 
 
 @runtime_checkable

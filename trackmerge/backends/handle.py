@@ -9,9 +9,9 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from trackmerge.backends.writer import Writer
-from trackmerge.frames import AxisNote
-from trackmerge.manifest import Address
-from trackmerge.records import Outcome, SeriesRow
+from trackmerge.model.frames import AxisNote
+from trackmerge.model.manifest import Address
+from trackmerge.model.records import Outcome, SeriesRow
 
 
 class Ending(NamedTuple):

@@ -13,7 +13,7 @@ from trackmerge.backends.mlflow.backend import MlflowBackend
 from trackmerge.backends.tensorboard import TensorBoardBackend
 from trackmerge.backends.wandb.backend import WandbBackend
 from trackmerge.backends.writer import Writer
-from trackmerge.manifest import Address, Manifest
+from trackmerge.model.manifest import Address, Manifest
 
 BACKENDS: list[Backend] = [MlflowBackend(), WandbBackend(), TensorBoardBackend()]
 

@@ -9,8 +9,9 @@ from typing import Any
 from trackmerge.backends.base import Backend, Framework, is_a
 from trackmerge.backends.handle import Ending, RunHandle
 from trackmerge.backends.writer import Writer, step_or_sample_number
-from trackmerge.manifest import Address, Config, Manifest
-from trackmerge.records import Finding, SeriesRow
+from trackmerge.model.config import Config
+from trackmerge.model.manifest import Address, Manifest
+from trackmerge.model.records import Finding, SeriesRow
 
 
 class TensorBoardBackend(Backend):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from trackmerge import keys
-from trackmerge.records import Chart, Series
-from trackmerge.redaction import brief
+from trackmerge.model import keys
+from trackmerge.model.records import Chart, Series
+from trackmerge.model.redaction import brief
 
 # The figures of a run go where the step's own curve does.
 BESIDE_FIGURES = Series(keys.phase_key("step"))

@@ -7,9 +7,9 @@ import math
 
 import msgspec
 
-from trackmerge import keys
-from trackmerge.manifest import Address
-from trackmerge.records import Finding, Outcome, Row, Series, SeriesRow, Statistic
+from trackmerge.model import keys
+from trackmerge.model.manifest import Address
+from trackmerge.model.records import Finding, Outcome, Row, Series, SeriesRow, Statistic
 
 
 class Fault(enum.Enum):

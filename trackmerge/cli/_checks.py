@@ -14,12 +14,12 @@ import msgspec
 
 from trackmerge.backends import registry
 from trackmerge.cli._extras import advice
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
+from trackmerge.model.records import Row
+from trackmerge.model.redaction import brief
 from trackmerge.probes import GIB, cuda
 from trackmerge.probes.gpu import GpuProbe
 from trackmerge.rank import identity
-from trackmerge.records import Row
-from trackmerge.redaction import brief
 from trackmerge.tracker.facade import Tracker
 from trackmerge.tracker.lifecycle import Lifecycle
 

@@ -10,7 +10,7 @@ from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal.attempt import Attempt, attempts
 from trackmerge.journal.blocks import JournalError
 from trackmerge.journal.runs import find_run, runs_named
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
 
 journal_argument = click.argument("folder", metavar="[DIR]", required=False, type=Path)
 

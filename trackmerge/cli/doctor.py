@@ -16,7 +16,7 @@ from trackmerge import settings
 from trackmerge.cli import _checks
 from trackmerge.cli._checks import Verdict
 from trackmerge.cli._journal import configured
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
 from trackmerge.rank import identity
 
 _JOIN_TIMEOUT = datetime.timedelta(seconds=60)

@@ -16,7 +16,7 @@ from trackmerge.journal import files
 from trackmerge.journal.attempt import Attempt, attempts, run_name
 from trackmerge.journal.blocks import JournalError
 from trackmerge.journal.runs import find_run, runs_in
-from trackmerge.redaction import printable
+from trackmerge.model.redaction import printable
 from trackmerge.report.account.whole import outcome_of
 
 _HEADINGS = ("name", "started", "ranks", "outcome", "size", "journal", "folder")

@@ -10,7 +10,7 @@ import msgspec
 
 from trackmerge.cli._journal import journal_argument, open_journal
 from trackmerge.cli._progress import tracked
-from trackmerge.records import Finding
+from trackmerge.model.records import Finding
 from trackmerge.report.account.comparison import compare
 from trackmerge.report.account.whole import Account, account, ledger_for
 from trackmerge.report.account.words import screen

@@ -20,8 +20,8 @@ from trackmerge.delivery.memory import WriterMemory
 from trackmerge.delivery.resend import Resender
 from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal.attempt import Attempt
-from trackmerge.manifest import Address
-from trackmerge.redaction import brief
+from trackmerge.model.manifest import Address
+from trackmerge.model.redaction import brief
 
 _PATIENCE = 20.0
 _REPLAY = " or ".join(f"--to {kind}" for kind in registry.run_makers())

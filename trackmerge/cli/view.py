@@ -12,7 +12,7 @@ from trackmerge.backends import registry
 from trackmerge.backends.view import View, reason
 from trackmerge.cli._journal import journal_argument, open_journal
 from trackmerge.cli._progress import digest_of
-from trackmerge.manifest import Address, Manifest
+from trackmerge.model.manifest import Address, Manifest
 from trackmerge.report.digest import RunContents
 from trackmerge.report.html import FILE_NAME, write
 

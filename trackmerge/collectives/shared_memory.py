@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trackmerge.notices import Once
+from trackmerge.model.notices import Once
 
 _once = Once()
 

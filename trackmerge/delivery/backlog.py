@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from trackmerge.journal.attempt import Attempt
-from trackmerge.manifest import Address
+from trackmerge.model.manifest import Address
 
 
 def has_unsent(attempt: Attempt, cursor: int | str, address: Address) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from trackmerge.records import SeriesRow
+from trackmerge.model.records import SeriesRow
 
 
 def size(rows: list[SeriesRow]) -> int:

@@ -10,13 +10,13 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from trackmerge import keys
 from trackmerge.backends import registry
 from trackmerge.backends.writer import Fault, Writer
 from trackmerge.delivery import batches
-from trackmerge.notices import Once
-from trackmerge.records import DeliveryStatus, Page, SeriesRow
-from trackmerge.redaction import brief
+from trackmerge.model import keys
+from trackmerge.model.notices import Once
+from trackmerge.model.records import DeliveryStatus, Page, SeriesRow
+from trackmerge.model.redaction import brief
 
 logger = logging.getLogger(__name__)
 

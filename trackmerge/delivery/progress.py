@@ -18,8 +18,8 @@ from trackmerge.delivery.memory import WriterMemory
 from trackmerge.delivery.tail import Tail
 from trackmerge.journal.attempt import Attempt, Cursor
 from trackmerge.journal.rowlog import RowLog
-from trackmerge.manifest import Address, Manifest
-from trackmerge.records import DeliveryStatus, Outcome, Page
+from trackmerge.model.manifest import Address, Manifest
+from trackmerge.model.records import DeliveryStatus, Outcome, Page
 from trackmerge.wire.launch import python_command
 
 logger = logging.getLogger(__name__)

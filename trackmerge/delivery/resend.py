@@ -16,8 +16,8 @@ from trackmerge.delivery.forwarder import Forwarder
 from trackmerge.delivery.memory import WriterMemory
 from trackmerge.journal import entries
 from trackmerge.journal.attempt import Attempt, Cursor
-from trackmerge.notices import log_to_stderr
-from trackmerge.records import DeliveryStatus, Page
+from trackmerge.model.notices import log_to_stderr
+from trackmerge.model.records import DeliveryStatus, Page
 
 
 class Resender:

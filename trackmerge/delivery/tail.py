@@ -6,7 +6,7 @@ from collections import deque
 from typing import NamedTuple
 
 from trackmerge.backends.base import UnsafeTail
-from trackmerge.records import Page
+from trackmerge.model.records import Page
 
 
 class _Written(NamedTuple):

@@ -15,9 +15,9 @@ from typing import Generic, NamedTuple, TypeVar
 
 from trackmerge.backends.view import Link, Unavailable, View, reason
 from trackmerge.journal.attempt import Attempt
-from trackmerge.manifest import Address
-from trackmerge.notices import Once
-from trackmerge.records import Chart, Series
+from trackmerge.model.manifest import Address
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Chart, Series
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

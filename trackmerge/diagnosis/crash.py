@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from trackmerge.diagnosis.rule import Evidence, list_ranks, name_rank
-from trackmerge.frames import Crash
-from trackmerge.manifest import Config
 from trackmerge.merge.roster import Roster
-from trackmerge.records import RANK_MASK, Finding, Points, Table
+from trackmerge.model.config import Config
+from trackmerge.model.frames import Crash
+from trackmerge.model.records import RANK_MASK, Finding, Points, Table
 
 _SETTLING = 2.0  # For an earlier error that is still on its way.
 _WAIT_FOR_CAUSE = 15.0  # A rank may end its connections long before it exits.

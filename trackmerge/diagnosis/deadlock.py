@@ -7,7 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from trackmerge.diagnosis.rule import list_ranks
-from trackmerge.frames import Pending, Queues
+from trackmerge.model.frames import Pending, Queues
 
 _SAME_SIZES = ("all_reduce", "broadcast")  # In others the members' tensors may differ.
 _MAX_DESCRIBED = 4

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from trackmerge.diagnosis.rule import Evidence, list_ranks
-from trackmerge.frames import Checksum
-from trackmerge.manifest import Config
 from trackmerge.merge.roster import Roster
-from trackmerge.records import Finding
+from trackmerge.model.config import Config
+from trackmerge.model.frames import Checksum
+from trackmerge.model.records import Finding
 
 _TOLERANCE = 1e-6  # Of the weights' norm. Unlike cards may round differently.
 _MAX_OPEN = 1_024

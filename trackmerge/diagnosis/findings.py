@@ -17,9 +17,9 @@ from trackmerge.diagnosis.nonfinite import FirstNonfinite
 from trackmerge.diagnosis.rule import Evidence, Rule
 from trackmerge.diagnosis.stall import Stalls
 from trackmerge.diagnosis.straggler import Stragglers
-from trackmerge.manifest import Config
 from trackmerge.merge.roster import Roster
-from trackmerge.records import Finding
+from trackmerge.model.config import Config
+from trackmerge.model.records import Finding
 
 # By the name that turns each off.
 RULES: dict[str, Callable[[Roster, Config], Rule]] = {

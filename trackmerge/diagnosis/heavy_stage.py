@@ -6,9 +6,9 @@ import numpy as np
 
 from trackmerge.diagnosis.rule import Evidence, list_ranks
 from trackmerge.diagnosis.work import Peers
-from trackmerge.manifest import Config
 from trackmerge.merge.roster import Roster
-from trackmerge.records import Finding
+from trackmerge.model.config import Config
+from trackmerge.model.records import Finding
 
 _LEAST_SHARE = 0.08  # Of a step.
 _LEAST_MS = 5.0

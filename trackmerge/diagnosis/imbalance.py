@@ -6,9 +6,9 @@ import numpy as np
 
 from trackmerge.diagnosis.rule import Evidence
 from trackmerge.diagnosis.work import Peers, Work, blame_collector, place_of
-from trackmerge.manifest import Config
 from trackmerge.merge.roster import Roster
-from trackmerge.records import Finding, Table
+from trackmerge.model.config import Config
+from trackmerge.model.records import Finding, Table
 
 _LEAST_SHARE = 0.1  # Of a step.
 _LEAST_MS = 10.0

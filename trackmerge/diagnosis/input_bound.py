@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from trackmerge.diagnosis.rule import Evidence
-from trackmerge.manifest import Config
 from trackmerge.merge.roster import Roster
-from trackmerge.records import Finding
+from trackmerge.model.config import Config
+from trackmerge.model.records import Finding
 
 _LEAST_SHARE = 0.25
 _LEAST_MS = 10.0

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from trackmerge.diagnosis.rule import Evidence
-from trackmerge.manifest import Config
 from trackmerge.merge.roster import Roster
-from trackmerge.records import Finding, RankStatus
+from trackmerge.model.config import Config
+from trackmerge.model.records import Finding, RankStatus
 
 
 class LostRanks:

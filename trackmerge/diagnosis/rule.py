@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple, Protocol
 
 from trackmerge.diagnosis.work import Work
-from trackmerge.frames import Frame
 from trackmerge.merge.roster import Roster
-from trackmerge.records import Finding, Points
+from trackmerge.model.frames import Frame
+from trackmerge.model.records import Finding, Points
 
 
 class Evidence(NamedTuple):

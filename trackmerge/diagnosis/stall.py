@@ -11,10 +11,10 @@ import numpy as np
 from trackmerge.diagnosis.deadlock import Deadlock, analyse
 from trackmerge.diagnosis.progress import Progress
 from trackmerge.diagnosis.rule import Evidence, list_ranks, name_rank
-from trackmerge.frames import Queues
-from trackmerge.manifest import Config
 from trackmerge.merge.roster import Rank, Roster
-from trackmerge.records import Finding, Points
+from trackmerge.model.config import Config
+from trackmerge.model.frames import Queues
+from trackmerge.model.records import Finding, Points
 
 _GAP_FACTOR = 3
 _PAUSE_FACTOR = 2

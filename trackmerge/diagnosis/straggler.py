@@ -12,9 +12,9 @@ import numpy as np
 from trackmerge.diagnosis.rule import Evidence, list_ranks
 from trackmerge.diagnosis.throttling import Throttling
 from trackmerge.diagnosis.work import Peers, blame_collector, place_of
-from trackmerge.manifest import Config
 from trackmerge.merge.roster import Roster
-from trackmerge.records import Finding, Table
+from trackmerge.model.config import Config
+from trackmerge.model.records import Finding, Table
 
 _LEAST_SHARE = 0.08  # Of a step.
 _LEAST_MS = 2.0

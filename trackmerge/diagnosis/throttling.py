@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 import numpy as np
 
-from trackmerge.records import RANK_MASK, Points, Table
+from trackmerge.model.records import RANK_MASK, Points, Table
 
 _REASONS = {
     "gpu/throttled_thermal": "heat",

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trackmerge.frames import ARRIVAL, Channel, Survey
 from trackmerge.merge.roster import Roster
-from trackmerge.records import Table
+from trackmerge.model.frames import ARRIVAL, Channel, Survey
+from trackmerge.model.records import Table
 
 _PATIENCE = 10.0  # For the surveys of the other ranks. One that times nothing sends none.
 _MAX_PARTS = 64

@@ -11,7 +11,7 @@ import numpy as np
 
 from trackmerge.diagnosis.waiting import Step
 from trackmerge.merge.roster import Roster
-from trackmerge.records import Table
+from trackmerge.model.records import Table
 
 WARM_UP = 5
 WINDOW = 25

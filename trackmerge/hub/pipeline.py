@@ -13,15 +13,15 @@ import time
 from collections import deque
 from collections.abc import Container
 
-from trackmerge.frames import Frame
 from trackmerge.hub.recovery import RECENT_BYTES, recover, take_stored
 from trackmerge.journal import spool
 from trackmerge.journal.attempt import Attempt, Status
 from trackmerge.journal.entries import Head
 from trackmerge.journal.framelog import Checkpoint
 from trackmerge.journal.writer import JournalWriter
-from trackmerge.manifest import Manifest
-from trackmerge.records import CELL, Outcome, Points
+from trackmerge.model.frames import Frame
+from trackmerge.model.manifest import Manifest
+from trackmerge.model.records import CELL, Outcome, Points
 from trackmerge.wire.messages import Ack
 
 logger = logging.getLogger(__name__)

@@ -20,8 +20,8 @@ from trackmerge.delivery.uploader import (
     ViewUploader,
 )
 from trackmerge.journal.attempt import Attempt, attempts
-from trackmerge.manifest import Manifest
-from trackmerge.notices import Once
+from trackmerge.model.manifest import Manifest
+from trackmerge.model.notices import Once
 from trackmerge.report import html
 from trackmerge.report.account import words
 from trackmerge.report.account.whole import headline

@@ -12,9 +12,9 @@ import sys
 import time
 import traceback
 
-from trackmerge import notices
 from trackmerge.hub.server import Hub
-from trackmerge.redaction import brief
+from trackmerge.model import notices
+from trackmerge.model.redaction import brief
 from trackmerge.wire import resources
 from trackmerge.wire.launch import Launch, Life
 

@@ -9,23 +9,23 @@ from collections.abc import Callable
 
 import numpy as np
 
-from trackmerge import keys
 from trackmerge.diagnosis.findings import Diagnosis
 from trackmerge.diagnosis.rule import Evidence
 from trackmerge.diagnosis.waiting import Surveys
 from trackmerge.diagnosis.work import Windows
-from trackmerge.frames import Frame
 from trackmerge.hub.remarks import RemarkChecks
 from trackmerge.hub.wait_cells import WaitCells
 from trackmerge.journal.entries import Head
-from trackmerge.manifest import Manifest, Ration, Volume
+from trackmerge.merge.frame_keys import FrameKeys
 from trackmerge.merge.merger import Merger
 from trackmerge.merge.rationing import Rationer, strictest
 from trackmerge.merge.roster import Roster
 from trackmerge.merge.rows import RowMaker
-from trackmerge.notices import Once
-from trackmerge.records import MAX_KEYS_PER_JOB, Finding, Key, Op, Points, Scope, Table
-from trackmerge.wire import messages
+from trackmerge.model import keys
+from trackmerge.model.frames import Frame
+from trackmerge.model.manifest import Manifest, Ration, Volume
+from trackmerge.model.notices import Once
+from trackmerge.model.records import MAX_KEYS_PER_JOB, Change, Finding, Points
 from trackmerge.wire.messages import Refused
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,6 @@ Emit = Callable[[Head, Points, int], None]
 
 _HEALTH_INTERVAL = 5.0
 _MAX_HEALTH_POINTS = 64
-_KEY_CACHE_BYTES = 16 * 2**20
 
 
 class Publisher:
@@ -49,7 +48,7 @@ class Publisher:
         self.roster = Roster(manifest.world_size, config.stall_timeout, now)
         self.merger = Merger(self.roster)
         self.findings: list[Finding] = []
-        self.upgrade: Callable[[list[Key]], list[Key]] = list  # For the keys in frames of an older version.
+        self.keys = FrameKeys(self.merger)
         self._emit = emit
         self._diagnosis = Diagnosis(self.roster, config)
         self._surveys, self._windows = Surveys(self.roster), Windows(self.roster)
@@ -60,9 +59,6 @@ class Publisher:
         self._rationer = Rationer(strictest(volumes or [Volume.of(config)]), ration, now)
         self._sinks = manifest.sinks
         self._remarks = RemarkChecks()
-        self._numbers: dict[bytes, Table] = {}
-        self._numbers_bytes = 0
-        self._ops: dict[str, Op] = {}
         self._reported, self._reported_at = 0, now
         self._once = Once()
 
@@ -84,16 +80,13 @@ class Publisher:
     def resume(self) -> None:
         """Call it when all is recalled and restored, before the first frame."""
         self._diagnosis.recall(self.findings)
-        for key in self.merger.numbering.keys:
-            self._admit(key)
+        self.keys.resume()
 
     def take(self, frame: Frame, now: float) -> bool:
         """Says whether the frame is new."""
         if not self.roster.admits(frame.origin):
             raise Refused(f"this job has no rank {frame.origin.rank}, or another process has it")
-        numbers = self._numbers.get(frame.keys)
-        if numbers is None:
-            numbers = self._learn(frame.keys)
+        numbers = self.keys.numbers(frame.keys)
         if new := self.roster.hear(frame, now, time.time()):
             self.merger.add(frame.origin.rank, numbers, frame.finished, frame.open, now)
             for note in frame.axes:
@@ -117,13 +110,15 @@ class Publisher:
             self._publish(now, everything, until)
 
     def _publish(self, now: float, everything: bool, until: float) -> None:
-        for points, news, repeated in self.merger.publish(now, everything=everything):
+        for points in self.merger.publish(now, everything=everything):
             if len(points.table):
                 self._diagnosis.examine(Evidence(now, time.time(), points))
                 self._remarks.observe(points)
                 self._waits.observe(points)
-                self._maker.add(points, news)
-                self._write(points, now, repeated=repeated)
+                for name in self.keys.take_new_names():
+                    self._maker.reserve(name)
+                self._maker.add(points, points.changes != Change.SAME_VALUE)
+                self._write(points, now, repeated=int(np.count_nonzero(points.changes)))
             if time.monotonic() > until:
                 return
 
@@ -149,30 +144,6 @@ class Publisher:
                 "TRACKMERGE_PER_RANK matched no key, so the tracker has no per-rank series. "
                 "It takes globs separated by commas, such as train/*,gpu/*. The report has every rank."
             )
-
-    def _learn(self, encoded: bytes) -> Table:
-        listed = self.upgrade(messages.decode_keys(encoded))
-        # Past the limit a key gets no number. The merger counts its values as dropped.
-        numbers = [self.merger.numbering.number(key) if self._admit(key) else -1 for key in listed]
-        self._numbers_bytes += len(encoded) + 300
-        if self._numbers_bytes > _KEY_CACHE_BYTES:
-            self._numbers.clear()
-            self._numbers_bytes = 0
-        return self._numbers.setdefault(encoded, np.array(numbers, np.int64))
-
-    def _admit(self, key: Key) -> bool:
-        if len(self.merger.numbering) >= MAX_KEYS_PER_JOB and key not in self.merger.numbering:
-            return False
-        if key.scope == Scope.USER:
-            self._maker.reserve(key.name)
-            if key.op < Op.SAME and self._ops.setdefault(key.name, key.op) != key.op:
-                self._once.warn(
-                    "%r is logged with more than one `reduce`. Each kind is merged on its own, so a step can "
-                    "have two points.",
-                    key.name,
-                    topic=("reduce", key.name),
-                )
-        return True
 
     def _write(self, points: Points, now: float, *, repeated: int = 0, closing: bool = False) -> None:
         findings = self._diagnosis.take()

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from trackmerge.frames import Frame
 from trackmerge.hub.publisher import Emit, Publisher
 from trackmerge.journal import blocks, entries, files, framelog, spool, version1
 from trackmerge.journal.attempt import Attempt, attempts
@@ -18,8 +17,9 @@ from trackmerge.journal.entries import Head
 from trackmerge.journal.framelog import Checkpoint
 from trackmerge.journal.remainder import Remainder, Source
 from trackmerge.journal.writer import Inheritance
-from trackmerge.manifest import Manifest, Ration
-from trackmerge.records import Points
+from trackmerge.model.frames import Frame
+from trackmerge.model.manifest import Manifest, Ration
+from trackmerge.model.records import Points
 from trackmerge.wire import messages
 from trackmerge.wire.messages import Refused
 
@@ -40,8 +40,10 @@ def recover(attempt: Attempt, manifest: Manifest, emit: Emit, now: float) -> Rec
     checkpoint, frames = framelog.replay(segments)
     publisher = Publisher(manifest, _ration_so_far(attempt), emit, now)
     if checkpoint.version == 1:
-        publisher.upgrade = lambda listed: list(map(version1.upgrade_key, listed))
-    publisher.merger.load_visits([(publisher.upgrade([key])[0], visits) for key, visits in checkpoint.visits])
+        publisher.keys.upgrade = lambda listed: list(map(version1.upgrade_key, listed))
+    publisher.merger.load_visits(
+        [(publisher.keys.upgrade([key])[0], visits) for key, visits in checkpoint.visits]
+    )
     publisher.findings += checkpoint.findings
     size = files.size(attempt.rows_path)
     sound = _restore(attempt, publisher, checkpoint, size, now)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trackmerge.frames import Remarks
-from trackmerge.notices import Once
-from trackmerge.records import Points, Scope
+from trackmerge.model.frames import Remarks
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Points, Scope
 
 _MEDIA_PATIENCE = 60.0  # Rank 0 may be about to log the same key.
 _MAX_KEYS = 1_000

@@ -14,16 +14,16 @@ import msgspec
 
 from trackmerge.backends import registry
 from trackmerge.delivery.progress import SinkProgress
-from trackmerge.frames import Frame, Origin
 from trackmerge.hub.draining import MERGING_TURN, Draining, Stage
 from trackmerge.hub.pipeline import Pipeline
 from trackmerge.hub.presenter import Presenter
 from trackmerge.journal import files
 from trackmerge.journal.attempt import HEARTBEAT, Attempt, attempts
 from trackmerge.journal.blocks import JournalError
-from trackmerge.manifest import Address
-from trackmerge.notices import Once
-from trackmerge.records import Outcome
+from trackmerge.model.frames import Frame, Origin
+from trackmerge.model.manifest import Address
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Outcome
 from trackmerge.wire import messages, sockets
 from trackmerge.wire.launch import Launch
 from trackmerge.wire.messages import Ack, Configure, Drain, Fetch, Fetched, Progress, Refused, Reply

@@ -8,11 +8,11 @@ from operator import attrgetter
 
 import numpy as np
 
-from trackmerge import keys
-from trackmerge.cells import Cells
 from trackmerge.diagnosis.waiting import Step
 from trackmerge.merge.merger import Merger
-from trackmerge.records import CELL, Points, Table
+from trackmerge.model import keys
+from trackmerge.model.frames import Cells
+from trackmerge.model.records import CELL, Points, Table
 
 KEY = keys.phase_key("wait")
 _MAX_PLACES = 4_096

@@ -14,7 +14,7 @@ from trackmerge.backends import registry
 from trackmerge.backends.base import Framework
 from trackmerge.backends.handle import FrameworkCall, RunHandle
 from trackmerge.integrations.relay import Relay, defining_class, split, turn
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
 from trackmerge.rank.identity import Identity
 from trackmerge.timing.parts import CHECKPOINT
 from trackmerge.tracker.facade import Tracker

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from trackmerge import keys
 from trackmerge.backends import custom
 from trackmerge.backends.handle import Ending, FrameworkCall, RunHandle
 from trackmerge.backends.writer import Writer, step_or_sample_number
-from trackmerge.frames import AxisNote
-from trackmerge.manifest import Address, Config
-from trackmerge.records import Finding, Outcome, SeriesRow
+from trackmerge.model import keys
+from trackmerge.model.config import Config
+from trackmerge.model.frames import AxisNote
+from trackmerge.model.manifest import Address
+from trackmerge.model.records import Finding, Outcome, SeriesRow
 
 Write = Callable[[dict[str, float], int], object]
 

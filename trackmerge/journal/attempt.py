@@ -11,12 +11,12 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from trackmerge import keys
 from trackmerge.journal import blocks, entries, files, version1
 from trackmerge.journal.blocks import Block, Damage, JournalError
 from trackmerge.journal.remainder import Remainder
-from trackmerge.manifest import Address, Manifest, Ration
-from trackmerge.records import Finding, Key, Outcome, Points, RankStatus, Row, SeriesRow
+from trackmerge.model import keys
+from trackmerge.model.manifest import Address, Manifest, Ration
+from trackmerge.model.records import Finding, Key, Outcome, Points, RankStatus, Row, SeriesRow
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -11,7 +11,7 @@ import numpy as np
 
 from trackmerge.journal import version1
 from trackmerge.journal.blocks import VERSION
-from trackmerge.records import POINT, SHARE, Finding, Key, Page, Points, Row, Series, SeriesRow
+from trackmerge.model.records import POINT, SHARE, Finding, Key, Page, Points, Row, Series, SeriesRow
 
 _PAGE_VALUES = 1_000
 
@@ -162,4 +162,4 @@ def decode_points(data: bytes) -> Points:
     table = np.frombuffer(zlib.decompress(tail.table), POINT)
     if len(shares) not in (0, table["count"].sum()) or (table["key"] >= len(tail.keys)).any():
         raise ValueError("the points do not match their keys or shares")
-    return Points(tail.current_keys(), table, shares)
+    return Points(tail.current_keys(), table, shares, np.zeros(len(shares), np.uint8))

@@ -14,10 +14,10 @@ from pathlib import Path
 
 import msgspec
 
-from trackmerge.frames import Receipt
 from trackmerge.journal import blocks, files
 from trackmerge.journal.blocks import Appender, Damage
-from trackmerge.records import Finding, Key
+from trackmerge.model.frames import Receipt
+from trackmerge.model.records import Finding, Key
 
 logger = logging.getLogger(__name__)
 

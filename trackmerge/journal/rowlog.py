@@ -18,8 +18,8 @@ from trackmerge.journal import blocks, entries
 from trackmerge.journal.blocks import Appender, Block, Damage
 from trackmerge.journal.entries import Head
 from trackmerge.journal.files import File
-from trackmerge.notices import Once
-from trackmerge.records import Page, Points
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Page, Points
 
 _DETAIL_SHARE = 0.75  # Of the size limit. The rest is kept for rows and merged points.
 _MEMORY_BYTES = 64 * 2**20

@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from trackmerge.frames import Frame
 from trackmerge.journal import blocks, files
 from trackmerge.journal.blocks import Appender, Damage
+from trackmerge.model.frames import Frame
 
 
 def spools(folder: Path) -> dict[int, Path]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 
-from trackmerge import keys
-from trackmerge.records import PART_SHIFT, Key, Row, Scope, Series, SeriesRow, Statistic
+from trackmerge.model import keys
+from trackmerge.model.records import PART_SHIFT, Key, Row, Scope, Series, SeriesRow, Statistic
 
 _PHASE = re.compile(r"time/(.+)_ms", re.S)
 _MEMBER = re.compile(r"(?:rank|node)_(\d+)(?:_gpu_(\d+))?")

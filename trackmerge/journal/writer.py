@@ -13,7 +13,7 @@ from trackmerge.journal.attempt import Attempt
 from trackmerge.journal.blocks import Damage
 from trackmerge.journal.framelog import Checkpoint, FrameLog
 from trackmerge.journal.rowlog import RowLog
-from trackmerge.notices import Once
+from trackmerge.model.notices import Once
 
 # For this long the sinks get no row that is not on disk, so that a crash during a short outage repeats nothing.
 _PATIENCE = 10.0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from trackmerge.frames import AxisNote
+from trackmerge.model.frames import AxisNote
 
 _REMEMBERED = 100_000
 _NOWHERE: dict[str, float] = {}

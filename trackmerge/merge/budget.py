@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from trackmerge import columns
 from trackmerge.merge.thinning import VALUE, in_windows, summaries_only
-from trackmerge.records import Table
+from trackmerge.model import columns
+from trackmerge.model.records import Table
 
 _STEP_SHARE = 0.2  # The part of the budget that per-step detail gets even when samples want it all.
 _MAX_HELD = 100_000  # Values, besides twice what was left when they were last thinned.

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge import columns
-from trackmerge.cells import CALL, Cells
 from trackmerge.merge import places
-from trackmerge.records import Table
+from trackmerge.model import columns
+from trackmerge.model.frames import CALL, Cells
+from trackmerge.model.records import Table
 
 Sent = tuple[int, Table, Cells]  # The rank, and the job's number for each of the frame's keys or -1.
 

@@ -6,11 +6,11 @@ from collections import deque
 
 import numpy as np
 
-from trackmerge import columns
 from trackmerge.merge import places
 from trackmerge.merge.numbering import Numbering
 from trackmerge.merge.places import Bundle
-from trackmerge.records import Table
+from trackmerge.model import columns
+from trackmerge.model.records import Table
 
 _RECENT_BYTES = 32 * 2**20
 _RECENT_BYTES_PER_RANK = 2**14

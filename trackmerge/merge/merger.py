@@ -9,12 +9,9 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge import columns
-from trackmerge.cells import Cells
 from trackmerge.merge import places, readiness
 from trackmerge.merge.grouping import Sent, group, ranks_and_values
 from trackmerge.merge.history import History
@@ -24,22 +21,13 @@ from trackmerge.merge.pending import Pending
 from trackmerge.merge.places import HELD, Bundle
 from trackmerge.merge.reduce import latest_shares, summarise
 from trackmerge.merge.roster import Roster
-from trackmerge.records import PART_SHIFT, POINT, SHARE, UNLABELLED, Key, Points, Scope, Table
-from trackmerge.visits import Visits
+from trackmerge.model import columns
+from trackmerge.model.frames import Cells
+from trackmerge.model.records import PART_SHIFT, POINT, SHARE, UNLABELLED, Key, Points, Scope, Table
+from trackmerge.model.visits import Visits
 
 _POINTS_PER_BATCH = 20_000
 _SHARES_PER_BATCH = 200_000
-
-
-class Merged(NamedTuple):
-    """A batch of points, some of which may correct earlier ones."""
-
-    points: Points
-    news: Table  # For each share, whether its value has not been published before.
-    repeated: int = 0  # How many shares the corrected points had.
-
-
-_NOTHING = Merged(Points.empty(), np.empty(0, bool))
 
 
 class Merger:
@@ -57,7 +45,6 @@ class Merger:
         self._due: Table = np.empty(0, places.PLACE)  # No cell is collected until these are published.
         self._history = History(len(roster.ranks), self.numbering)
         self._taken_over = -math.inf  # Frames that were received by then are being replayed.
-        self._lone: set[tuple[bytes, int]] = set()  # Points restored without shares, and their one member.
 
     def add(self, rank: int, numbers: Table, finished: Cells, still_open: Cells, now: float) -> None:
         if finished:
@@ -67,7 +54,7 @@ class Merger:
         else:
             self._open.pop(rank, None)
 
-    def publish(self, now: float, *, everything: bool = False) -> Iterator[Merged]:
+    def publish(self, now: float, *, everything: bool = False) -> Iterator[Points]:
         """Yields the points that are ready, or with `everything` all that is known, in batches.
 
         Each takes a bounded time, and may be empty. The caller may stop after any, and a later call goes on there.
@@ -89,7 +76,7 @@ class Merger:
             yield from self._merge_due()
             if not self.inbox.size:
                 return
-            yield _NOTHING
+            yield Points.empty()
 
     @property
     def lag_allowed(self) -> float:
@@ -144,11 +131,6 @@ class Merger:
         self._history.take(held["place"][corrected])
         if not visited:
             self._note_visits(keys[~corrected], table["slot"][~corrected])
-        if not (visited or len(points.shares)):
-            lone = table["count"] == 1
-            self._lone.update(
-                zip(held["place"][lone].tolist(), table["min_member"][lone].tolist(), strict=True)
-            )
         self._history.remember(Bundle(held, points.shares))
 
     def _collect(self, now: float) -> None:
@@ -199,7 +181,7 @@ class Merger:
 
     def _drop(self, late: Bundle) -> None:
         owners = np.repeat(late.table["place"], late.table["count"]).tolist()
-        self.dropped += len(set(zip(owners, late.shares["member"].tolist(), strict=True)) - self._lone)
+        self.dropped += len(set(zip(owners, late.shares["member"].tolist(), strict=True)))
 
     def _ready(self, expected: list[int], caught_up: float, still_open: readiness.OpenCells) -> Table:
         if len(expected) < len(self._roster.ranks):
@@ -214,14 +196,14 @@ class Merger:
         )
         return readiness.ready(self._pending, self.numbering.traits, ranks)
 
-    def _merge_due(self) -> Iterator[Merged]:
+    def _merge_due(self) -> Iterator[Points]:
         while len(batch := self._due[:_POINTS_PER_BATCH]):
             counts = self._pending.table["count"][np.searchsorted(self._pending.table["place"], batch)]
             batch = batch[columns.starts_of(counts) < _SHARES_PER_BATCH]
             self._due = self._due[len(batch) :]
             yield self._merge(batch)
 
-    def _merge(self, batch: Table) -> Merged:
+    def _merge(self, batch: Table) -> Points:
         points, published, fresh = self._pending.pop(batch)
         latest, held = latest_shares(published, fresh), np.empty(len(points), HELD)
         for name in ("place", "step", "time", "arrived"):
@@ -231,20 +213,18 @@ class Merger:
         held["revision"] = points["revision"] + changed
         self._history.remember(Bundle(held, latest.shares))
         if not changed.any():
-            return _NOTHING
+            return Points.empty()
         keys, _, slots = places.split(batch[changed & (points["published"] == 0)])
         self._note_visits(keys, slots)
-        return Merged(
-            self._summarised(Bundle(held, latest.shares).where(changed)),
-            latest.news[changed[latest.owners]],
-            int(points["published"][changed].sum()),
+        return self._summarised(
+            Bundle(held, latest.shares).where(changed), latest.changes[changed[latest.owners]]
         )
 
     def _note_visits(self, keys: Table, slots: Table) -> None:
         for key, slot in zip(keys.tolist(), slots.tolist(), strict=True):
             self._visits[key].add(slot)
 
-    def _summarised(self, points: Bundle) -> Points:
+    def _summarised(self, points: Bundle, changes: Table) -> Points:
         table = np.zeros(len(points.table), POINT)
         keys, table["visit"], table["slot"] = places.split(points.table["place"])
         for name in ("revision", "count", "step", "time"):
@@ -253,4 +233,6 @@ class Merger:
         table["step"][(table["step"] < UNLABELLED // 2) & (traits["scope"] == Scope.DERIVED)] -= UNLABELLED
         numbers, table["key"] = np.unique(keys, return_inverse=True)
         summarise(table, points.shares, traits["op"])
-        return Points([self.numbering.keys[number] for number in numbers.tolist()], table, points.shares)
+        return Points(
+            [self.numbering.keys[number] for number in numbers.tolist()], table, points.shares, changes
+        )

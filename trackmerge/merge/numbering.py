@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from trackmerge import columns
-from trackmerge.records import ALONE, Key, Scope, Table
+from trackmerge.model import columns
+from trackmerge.model.records import ALONE, Key, Scope, Table
 
 _TRAITS = np.dtype([("op", "u1"), ("scope", "u1"), ("sampled", "?"), ("alone", "?"), ("copy", "?")])
 

@@ -10,7 +10,7 @@ import itertools
 import math
 from typing import NamedTuple
 
-from trackmerge.records import Series, SeriesRow
+from trackmerge.model.records import Series, SeriesRow
 
 TICK = 0.00101
 _ROW_SPAN = 0.25  # Values of one step that were logged this close together share a row, and its time.

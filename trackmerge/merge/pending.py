@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge import columns
 from trackmerge.merge.places import HELD, Bundle
-from trackmerge.records import SHARE, Table
+from trackmerge.model import columns
+from trackmerge.model.records import SHARE, Table
 
 # `count` shares are fresh, and `published` ones went out before. `received` is the time of the oldest frame that
 # holds a fresh one. `serial` numbers the points in order of arrival.

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge import columns
-from trackmerge.records import SHARE, Table
+from trackmerge.model import columns
+from trackmerge.model.records import SHARE, Table
 
 _PARTS = np.dtype([("key", ">u4"), ("visit", ">u4"), ("slot", ">i8")])
 _SIGN = np.int64(-(2**63))  # With this bit turned over, negative slots come first.

@@ -12,10 +12,10 @@ import math
 
 import msgspec
 
-from trackmerge import keys
-from trackmerge.manifest import Ration, Volume
 from trackmerge.merge.thinning import HOLDERS
-from trackmerge.records import Scope, Series, SeriesRow, Statistic
+from trackmerge.model import keys
+from trackmerge.model.manifest import Ration, Volume
+from trackmerge.model.records import Scope, Series, SeriesRow, Statistic
 
 DAY = 86_400.0
 _AT_START, _PER_DAY = 240_000, 240_000  # Under the promised 500,000 and 250,000 by more than a last window.

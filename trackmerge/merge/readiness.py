@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge import columns
 from trackmerge.merge import places
 from trackmerge.merge.grouping import Sent, group
 from trackmerge.merge.pending import PENDING, Pending
-from trackmerge.records import SHARE, Op, Table
+from trackmerge.model import columns
+from trackmerge.model.records import SHARE, Op, Table
 
 JOIN_WAIT = 10.0
 SHORT_WAIT = 1.0  # For samples and corrections, which need only every rank's next frame.

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge import columns
 from trackmerge.merge.pending import Owned
-from trackmerge.records import Op, Table
+from trackmerge.model import columns
+from trackmerge.model.records import Change, Op, Table
 
 
 class Latest(NamedTuple):
@@ -16,8 +16,8 @@ class Latest(NamedTuple):
 
     shares: Table
     owners: Table
-    changed: Table  # It was not published like this.
-    news: Table  # Its value was not.
+    changed: Table  # Whether its value or weight differs from what was published.
+    changes: Table  # A `Change`.
 
 
 def latest_shares(published: Owned, fresh: Owned) -> Latest:
@@ -27,12 +27,13 @@ def latest_shares(published: Owned, fresh: Owned) -> Latest:
     identity = identity[order]
     starts = columns.firsts(identity)
     latest = shares.take(order[np.append(starts[1:], len(order)) - 1])
-    changed, news = np.ones((2, len(latest)), bool)
+    changed, changes = np.ones(len(latest), bool), np.full(len(latest), Change.ADDED, np.uint8)
     if len(again := np.flatnonzero(order[starts] < len(published.shares))):
         old, new = shares.take(order[starts[again]]), latest.take(again)
         changed[again] = old.view(f"V{old.itemsize}") != new.view(f"V{new.itemsize}")
-        news[again] = (old["value"] != new["value"]) & ~(np.isnan(old["value"]) & np.isnan(new["value"]))
-    return Latest(latest, identity[starts] >> 32, changed, news)
+        same = (old["value"] == new["value"]) | (np.isnan(old["value"]) & np.isnan(new["value"]))
+        changes[again] = np.where(same, Change.SAME_VALUE, Change.NEW_VALUE)
+    return Latest(latest, identity[starts] >> 32, changed, changes)
 
 
 def summarise(table: Table, shares: Table, ops: Table) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from trackmerge.frames import Frame, Heartbeat, Origin, Receipt, frame_interval
-from trackmerge.records import RankStatus
+from trackmerge.model.frames import Frame, Heartbeat, Origin, Receipt, frame_interval
+from trackmerge.model.records import RankStatus
 
 _LEAST_SILENCE = 3.0
 

@@ -7,14 +7,14 @@ from itertools import islice
 
 import numpy as np
 
-from trackmerge import columns, keys
-from trackmerge.manifest import Config
 from trackmerge.merge.axes import AxisMemory
 from trackmerge.merge.budget import Budget
 from trackmerge.merge.numbering import Numbering
 from trackmerge.merge.packer import TICK, Packer, Piece
 from trackmerge.merge.thinning import VALUE, series_codes
-from trackmerge.records import RANK_MASK, Key, Op, Points, Scope, Series, SeriesRow, Statistic, Table
+from trackmerge.model import columns, keys
+from trackmerge.model.config import Config
+from trackmerge.model.records import RANK_MASK, Key, Op, Points, Scope, Series, SeriesRow, Statistic, Table
 
 _MAX_CACHED_SERIES = 200_000
 

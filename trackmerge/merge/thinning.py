@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from trackmerge import columns
-from trackmerge.records import Statistic, Table
+from trackmerge.model import columns
+from trackmerge.model.records import Statistic, Table
 
 # One value of one series. `serial` numbers the points as they were published, and `axes` is the row of an
 # `AxisNote`, or -1. In a table, the rank that holds an extreme stands right after that extreme.

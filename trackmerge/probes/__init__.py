@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trackmerge.records import Key, Op, Scope
+from trackmerge.model.records import Key, Op, Scope
 
 Readings = dict[Key, float]
 GIB = 2**30

@@ -11,10 +11,10 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from trackmerge.notices import Once
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Key, Op
 from trackmerge.probes import GIB, Readings, stat
 from trackmerge.probes.vendor import matching
-from trackmerge.records import Key, Op
 
 ROOT = Path("/")
 # The card lacks the sensor, or is powered down while nothing uses it.

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from trackmerge.by_id import ById
-from trackmerge.frames import Pending, Queues
+from trackmerge.model.by_id import ById
+from trackmerge.model.frames import Pending, Queues
 
 _DUMPS = {"_dump_fr_trace_json": False, "_dump_nccl_trace_json": True}  # Whether it may ask the device.
 _uncounted: ById[int] = ById()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trackmerge.clock import Clock
+from trackmerge.model.clock import Clock
 
 
 class Activity:

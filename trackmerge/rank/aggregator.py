@@ -6,16 +6,16 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from trackmerge import keys
-from trackmerge.frames import AxisNote
-from trackmerge.manifest import Config
+from trackmerge.model import keys
+from trackmerge.model.config import Config
+from trackmerge.model.frames import AxisNote
+from trackmerge.model.records import UNLABELLED, WEIGHTED, Key, Op, Scope
+from trackmerge.model.visits import Visits
 from trackmerge.rank.calls import Call, Counted, Signal
 from trackmerge.rank.facts import Facts
 from trackmerge.rank.outbox import Cell, Outbox
 from trackmerge.rank.recorder import Recorder
 from trackmerge.rank.values import Observed
-from trackmerge.records import UNLABELLED, WEIGHTED, Key, Op, Scope
-from trackmerge.visits import Visits
 
 LEFT_BEHIND = 10.0  # A cell that gets nothing for this long, while later steps are logged, is finished.
 _VALUES_PER_TURN = 20_000

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from trackmerge.frames import AxisNote
+from trackmerge.model.frames import AxisNote
+from trackmerge.model.records import Key
 from trackmerge.rank.staging import Copy
-from trackmerge.records import Key
 
 
 class Counted(NamedTuple):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from trackmerge.clock import Clock
-from trackmerge.frames import Remarks
-from trackmerge.manifest import Config
+from trackmerge.model.clock import Clock
+from trackmerge.model.config import Config
+from trackmerge.model.frames import Remarks
 from trackmerge.probes.cuda import Devices
 from trackmerge.rank.activity import Activity
 from trackmerge.rank.facts import Facts

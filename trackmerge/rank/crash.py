@@ -5,8 +5,8 @@ from __future__ import annotations
 import sys
 import traceback
 
-from trackmerge.frames import Crash
-from trackmerge.redaction import printable, without_credentials
+from trackmerge.model.frames import Crash
+from trackmerge.model.redaction import printable, without_credentials
 
 _HEAD, _TAIL = 1_000, 2_400  # Characters of a long traceback. W&B and MLflow cut a text off after 4,000.
 _MAX_CHAIN = 32

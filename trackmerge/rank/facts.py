@@ -6,7 +6,7 @@ import logging
 import numbers
 from typing import Any
 
-from trackmerge.notices import Once
+from trackmerge.model.notices import Once
 from trackmerge.probes.peaks import peak_flops
 from trackmerge.rank.values import unboxed
 

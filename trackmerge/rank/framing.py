@@ -9,16 +9,15 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from trackmerge import columns
-from trackmerge.cells import Cells
-from trackmerge.frames import AxisNote, Frame, Origin, Remarks
+from trackmerge.model import columns
+from trackmerge.model.frames import AxisNote, Cells, Frame, Origin, Remarks
+from trackmerge.model.records import CELL, Table
 from trackmerge.rank.aggregator import StepAggregator
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.heartbeat import HeartbeatMonitor
 from trackmerge.rank.hub_clock import HubClock
 from trackmerge.rank.outbox import Cell, Outbox
 from trackmerge.rank.sampler import Sampler
-from trackmerge.records import CELL, Table
 from trackmerge.wire import messages
 from trackmerge.wire.messages import Ack
 

@@ -9,8 +9,8 @@ import threading
 import traceback
 from types import FrameType
 
-from trackmerge.frames import Heartbeat, Queues
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
+from trackmerge.model.frames import Heartbeat, Queues
 from trackmerge.probes import collectives
 from trackmerge.probes.io import Transfers
 from trackmerge.rank.activity import Activity

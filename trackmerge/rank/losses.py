@@ -6,7 +6,7 @@ import math
 import time
 from typing import NamedTuple
 
-from trackmerge.notices import Once
+from trackmerge.model.notices import Once
 from trackmerge.rank.link import HubLink
 
 _RECENTLY = 3.0

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from trackmerge import columns
-from trackmerge.cells import Cells
-from trackmerge.notices import Once
-from trackmerge.records import CELL, MAX_KEYS_PER_RANK, MAX_USER_KEYS_PER_RANK, Key, Scope, Table
+from trackmerge.model import columns
+from trackmerge.model.frames import Cells
+from trackmerge.model.notices import Once
+from trackmerge.model.records import CELL, MAX_KEYS_PER_RANK, MAX_USER_KEYS_PER_RANK, Key, Scope, Table
 
 # The fields of `CELL`, in order. It stays a bare tuple, which is what numpy packs fastest.
 Cell = tuple[Any, ...]

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from trackmerge.clock import Clock
-from trackmerge.frames import AxisNote
-from trackmerge.notices import Once
+from trackmerge.model.clock import Clock
+from trackmerge.model.frames import AxisNote
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Key, Op
 from trackmerge.probes.cuda import Devices
 from trackmerge.rank.activity import Activity
 from trackmerge.rank.calls import Call, Counted, Layout, Signal
 from trackmerge.rank.staging import STAGING
 from trackmerge.rank.values import Reader, Unreadable, flatten, read_step
-from trackmerge.records import Key, Op
 
 OPS = {"mean": Op.MEAN, "sum": Op.SUM, "min": Op.MIN, "max": Op.MAX}
 _PLAIN = frozenset((float, int, bool))

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import msgspec
 
-from trackmerge.frames import Checksum, Crash, Frame, Survey
-from trackmerge.manifest import Address
+from trackmerge.model.frames import Checksum, Crash, Frame, Survey
+from trackmerge.model.manifest import Address
 from trackmerge.rank.hub_clock import HubClock
 
 _MAX_CHECKSUMS = 64

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-from trackmerge.notices import Once
+from trackmerge.model.notices import Once
 from trackmerge.probes import Readings, cuda
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.hub_clock import HubClock

@@ -9,8 +9,8 @@ import threading
 import time
 from pathlib import Path
 
-from trackmerge.frames import SMALL_JOB, Frame, Origin, frame_interval
 from trackmerge.journal.spool import Spool
+from trackmerge.model.frames import SMALL_JOB, Frame, Origin, frame_interval
 from trackmerge.rank import identity
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.framing import FrameMaker

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Iterator
 
-from trackmerge.frames import Frame
-from trackmerge.records import CELL
+from trackmerge.model.frames import Frame
+from trackmerge.model.records import CELL
 from trackmerge.wire.messages import Ack
 
 _MEMORY_BYTES = 16 * 2**20

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trackmerge.model.records import MAX_KEY_LENGTH, WEIGHTED, Op
 from trackmerge.rank.staging import PendingScalar
-from trackmerge.records import MAX_KEY_LENGTH, WEIGHTED, Op
 
 
 class Unreadable(Exception):

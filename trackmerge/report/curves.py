@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge.columns import concatenate, where
-from trackmerge.records import Key, Points, Scope, Table
+from trackmerge.model.columns import concatenate, where
+from trackmerge.model.records import Key, Points, Scope, Table
 from trackmerge.report.grid import COLUMN, LEAST_WIDTH, Grid, Grids
 
 # These bound the report's size as well as the memory: about 4 bytes a cell and 160 a column.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from trackmerge.journal.attempt import Attempt
-from trackmerge.records import Finding
+from trackmerge.model.records import Finding
 from trackmerge.report.account.whole import Account, account, ledger_for
 from trackmerge.report.curves import Curves
 from trackmerge.report.inventory import Inventory

@@ -7,10 +7,10 @@ import io
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
-from trackmerge import keys
 from trackmerge.journal.attempt import Attempt
-from trackmerge.records import PART_SHIFT, RANK_MASK, Key, Points, Scope
-from trackmerge.redaction import printable
+from trackmerge.model import keys
+from trackmerge.model.records import PART_SHIFT, RANK_MASK, Key, Points, Scope
+from trackmerge.model.redaction import printable
 
 COLUMNS = ("attempt", "key", "step", "visit", "time", "rank", "node", "gpu", "value", "weight")
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge.columns import concatenate, firsts, grown, starts_of
-from trackmerge.records import Table
+from trackmerge.model.columns import concatenate, firsts, grown, starts_of
+from trackmerge.model.records import Table
 
 # A column's lowest or highest value, who logged it, and where.
 PEAK = np.dtype([("value", "<f8"), ("member", "<i8"), ("step", "<i8"), ("time", "<f8")])

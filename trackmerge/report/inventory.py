@@ -10,9 +10,9 @@ from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from trackmerge import keys
 from trackmerge.journal.attempt import Entry
-from trackmerge.records import PART_SHIFT, RANK_MASK, Chart, Key, Op, Points, Scope, Series, Statistic
+from trackmerge.model import keys
+from trackmerge.model.records import PART_SHIFT, RANK_MASK, Chart, Key, Op, Points, Scope, Series, Statistic
 
 SECTIONS = ("Training", "Time", "GPU", "Host")
 # A rank has the same colour in the report and in a tracker that lets us choose.

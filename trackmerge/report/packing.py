@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from trackmerge import keys
-from trackmerge.records import RANK_MASK, Key, Op, Scope, Table
+from trackmerge.model import keys
+from trackmerge.model.records import RANK_MASK, Key, Op, Scope, Table
 from trackmerge.report.curves import Curve, Curves
 from trackmerge.report.grid import Grid
 from trackmerge.report.inventory import Metric

@@ -11,10 +11,10 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from trackmerge import keys
 from trackmerge.journal.attempt import Attempt
-from trackmerge.records import PART_SHIFT, RANK_MASK, Finding, Points, RankStatus, Scope
-from trackmerge.redaction import printable
+from trackmerge.model import keys
+from trackmerge.model.records import PART_SHIFT, RANK_MASK, Finding, Points, RankStatus, Scope
+from trackmerge.model.redaction import printable
 
 # A column appears once some rank has a value for it.
 _STATS = {

@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from trackmerge.by_id import ById
+from trackmerge.model.by_id import ById
 from trackmerge.timing import models
 from trackmerge.timing.bracket import Bracket
 from trackmerge.timing.gradients import Gradients

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from trackmerge import keys
+from trackmerge.model import keys
 from trackmerge.rank.calls import Signal
 from trackmerge.rank.context import RankContext
 from trackmerge.timing import stopwatch

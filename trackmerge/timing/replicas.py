@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from trackmerge.frames import Checksum
+from trackmerge.model.frames import Checksum
 from trackmerge.probes import collectives, cuda
 from trackmerge.rank.reports import Reports
 from trackmerge.rank.staging import STAGING, Copy, PendingScalar

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from trackmerge.clock import Clock
+from trackmerge.model.clock import Clock
 from trackmerge.timing.parts import OTHER, PHASES, Part
 
 # How long iterations wait for a log that places them.

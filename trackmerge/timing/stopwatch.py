@@ -10,7 +10,7 @@ import math
 from collections import deque
 from typing import Any
 
-from trackmerge.clock import Clock
+from trackmerge.model.clock import Clock
 from trackmerge.probes import collectives, cuda
 
 _SEARCH_INTERVAL = 1.0

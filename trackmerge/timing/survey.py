@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge.frames import ARRIVAL, Channel, Survey
+from trackmerge.model.frames import ARRIVAL, Channel, Survey
 from trackmerge.probes import collectives
 from trackmerge.probes.collectives import Entry, Group
 from trackmerge.rank.hub_clock import HubClock

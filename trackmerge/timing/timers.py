@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
-from trackmerge import keys
+from trackmerge.model import keys
 from trackmerge.rank.calls import Call
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.values import check_key

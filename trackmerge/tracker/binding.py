@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from trackmerge.backends.handle import Ending, FrameworkCall, RunHandle
-from trackmerge.frames import AxisNote
+from trackmerge.model.frames import AxisNote
+from trackmerge.model.records import Key, Outcome, Series, SeriesRow
 from trackmerge.rank.calls import Call
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.identity import Identity
@@ -17,7 +18,6 @@ from trackmerge.rank.link import HubLink
 from trackmerge.rank.recorder import op_named
 from trackmerge.rank.sender import Sender
 from trackmerge.rank.values import Observed, Reader, Unreadable, flatten, read_step
-from trackmerge.records import Key, Outcome, Series, SeriesRow
 from trackmerge.tracker.exits import SIGNAL_FLUSH
 from trackmerge.tracker.idle import starting
 from trackmerge.tracker.media import leave_to_rank_zero

@@ -12,8 +12,8 @@ import threading
 import time
 from typing import Protocol
 
-from trackmerge.manifest import Config
-from trackmerge.records import Outcome
+from trackmerge.model.config import Config
+from trackmerge.model.records import Outcome
 from trackmerge.tracker import sigterm
 from trackmerge.tracker.sigterm import Effect, SigtermWatcher
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from trackmerge.backends.handle import Ending
-from trackmerge.notices import Once
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Outcome
+from trackmerge.model.redaction import brief
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.identity import Identity
-from trackmerge.records import Outcome
-from trackmerge.redaction import brief
 from trackmerge.tracker.opening import OpenedRuns
 
 

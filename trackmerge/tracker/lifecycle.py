@@ -18,12 +18,12 @@ from collections.abc import Callable
 from typing import Any
 
 from trackmerge.backends.handle import RunHandle
-from trackmerge.manifest import Config
-from trackmerge.notices import Once
+from trackmerge.model.config import Config
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Outcome
 from trackmerge.rank import crash, identity
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.identity import Identity
-from trackmerge.records import Outcome
 from trackmerge.timing.timers import Timers
 from trackmerge.tracker import claims, exits, forks, targets
 from trackmerge.tracker.binding import DirectBinding, HubBinding

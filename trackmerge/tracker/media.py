@@ -9,8 +9,8 @@ import threading
 from typing import Any, NamedTuple
 
 from trackmerge.backends.handle import RunHandle, is_media
-from trackmerge.frames import Remarks
-from trackmerge.notices import Once
+from trackmerge.model.frames import Remarks
+from trackmerge.model.notices import Once
 
 logger = logging.getLogger(__name__)
 

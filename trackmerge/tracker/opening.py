@@ -16,7 +16,7 @@ import msgspec
 from trackmerge.backends import registry
 from trackmerge.backends.handle import RunHandle
 from trackmerge.journal.attempt import SUPERSEDED
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
 from trackmerge.tracker import targets
 
 

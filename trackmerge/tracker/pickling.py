@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
 from trackmerge.tracker import targets
 from trackmerge.tracker.lifecycle import Lifecycle, State, living
 from trackmerge.tracker.targets import Packed

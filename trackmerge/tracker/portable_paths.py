@@ -7,7 +7,7 @@ import hashlib
 import os
 import re
 
-from trackmerge.manifest import Address
+from trackmerge.model.manifest import Address
 from trackmerge.wire.rendezvous import private_folder
 
 # An absolute path, alone or in a URI, up to the end of its last name that Python could not decode.

@@ -15,12 +15,12 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from trackmerge.backends.handle import FrameworkCall, RunHandle
-from trackmerge.frames import AxisNote
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
+from trackmerge.model.frames import AxisNote
+from trackmerge.model.records import ALONE, Op, Outcome
 from trackmerge.rank import identity
 from trackmerge.rank.identity import Identity
 from trackmerge.rank.values import read_step, unboxed
-from trackmerge.records import ALONE, Op, Outcome
 from trackmerge.timing.bracket import Bracket
 from trackmerge.timing.parts import PAUSE
 from trackmerge.tracker import exits

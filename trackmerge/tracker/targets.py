@@ -12,8 +12,9 @@ import msgspec
 
 from trackmerge.backends import registry
 from trackmerge.backends.handle import RunHandle
-from trackmerge.manifest import Address, Config
-from trackmerge.records import Outcome
+from trackmerge.model.config import Config
+from trackmerge.model.manifest import Address
+from trackmerge.model.records import Outcome
 
 logger = logging.getLogger(__name__)
 

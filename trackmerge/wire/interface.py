@@ -8,7 +8,7 @@ import ipaddress
 import os
 import socket
 
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
 from trackmerge.wire.sockets import ANY_ADDRESS
 
 _LOOPBACK = "127.0.0.1"

@@ -17,8 +17,9 @@ from collections.abc import Iterator
 import msgspec
 import zmq
 
-from trackmerge.manifest import Config, Manifest
-from trackmerge.notices import Once
+from trackmerge.model.config import Config
+from trackmerge.model.manifest import Manifest
+from trackmerge.model.notices import Once
 from trackmerge.wire import interface, rendezvous, resources
 from trackmerge.wire.interpreter import python_command, working_folder
 from trackmerge.wire.sockets import Endpoint

@@ -5,10 +5,17 @@ from __future__ import annotations
 import msgspec
 import numpy as np
 
-from trackmerge.cells import Cells
-from trackmerge.frames import ARRIVAL, Frame, Survey
-from trackmerge.manifest import Address
-from trackmerge.records import CELL, MAX_KEY_LENGTH, MAX_KEYS_PER_RANK, DeliveryStatus, Key, Outcome, Page
+from trackmerge.model.frames import ARRIVAL, Cells, Frame, Survey
+from trackmerge.model.manifest import Address
+from trackmerge.model.records import (
+    CELL,
+    MAX_KEY_LENGTH,
+    MAX_KEYS_PER_RANK,
+    DeliveryStatus,
+    Key,
+    Outcome,
+    Page,
+)
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 _MAX_TEXT = 20_000

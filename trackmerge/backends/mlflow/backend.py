@@ -21,8 +21,9 @@ from trackmerge.backends.mlflow.handle import MlflowHandle
 from trackmerge.backends.mlflow.limits import limits_of
 from trackmerge.backends.mlflow.writer import MlflowWriter
 from trackmerge.backends.view import View
-from trackmerge.manifest import Address, Config, Layout, Manifest, Volume
-from trackmerge.redaction import printable, redact
+from trackmerge.model.config import Config, Layout
+from trackmerge.model.manifest import Address, Manifest, Volume
+from trackmerge.model.redaction import printable, redact
 
 _CHECK_TIMEOUT = "10"
 _REMOVED_BY_LIGHTNING = re.compile(r"[^a-zA-Z0-9_/. -]+")

@@ -7,15 +7,24 @@ from typing import Any
 
 import msgspec
 
-from trackmerge import keys
 from trackmerge.backends.beside import Dealer
 from trackmerge.backends.mlflow.limits import names_allowed_in_child
 from trackmerge.backends.mlflow.writer import STATUS, MlflowWriter
 from trackmerge.backends.writer import Fault, Writer
-from trackmerge.manifest import Address
-from trackmerge.notices import Once
-from trackmerge.records import PART_SHIFT, RANK_MASK, Finding, Outcome, Scope, Series, SeriesRow, Statistic
-from trackmerge.redaction import brief
+from trackmerge.model import keys
+from trackmerge.model.manifest import Address
+from trackmerge.model.notices import Once
+from trackmerge.model.records import (
+    PART_SHIFT,
+    RANK_MASK,
+    Finding,
+    Outcome,
+    Scope,
+    Series,
+    SeriesRow,
+    Statistic,
+)
+from trackmerge.model.redaction import brief
 from trackmerge.report.inventory import COLOURS, MAX_LINES
 
 _PARENT, RANK_TAG, _COLOUR = "mlflow.parentRunId", "trackmerge.rank", "mlflow.runColor"

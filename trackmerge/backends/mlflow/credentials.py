@@ -13,7 +13,7 @@ import threading
 import time
 from typing import Any
 
-from trackmerge.redaction import keep_secret, secrets_in
+from trackmerge.model.redaction import keep_secret, secrets_in
 
 _VARIABLES = ("MLFLOW_TRACKING_", "MLFLOW_WORKSPACE", "DATABRICKS_", "AWS_", "AZURE")
 _HEADER = "header:"

@@ -10,7 +10,8 @@ from trackmerge.backends.mlflow.limits import limits_of
 from trackmerge.backends.mlflow.names import legal_name
 from trackmerge.backends.mlflow.writer import STATUS, MlflowWriter
 from trackmerge.backends.writer import Writer
-from trackmerge.manifest import Address, Config, Volume
+from trackmerge.model.config import Config
+from trackmerge.model.manifest import Address, Volume
 
 
 class MlflowHandle(RunHandle):

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from trackmerge import keys
-from trackmerge.records import Scope, Series, Statistic
+from trackmerge.model import keys
+from trackmerge.model.records import Scope, Series, Statistic
 
 _OUR_SHARE = 5  # We use one part in so many.
 # Where names are scarce, only these get one.

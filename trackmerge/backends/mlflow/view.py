@@ -16,8 +16,8 @@ from trackmerge.backends.mlflow.view_state import Card
 from trackmerge.backends.mlflow.writer import MlflowWriter
 from trackmerge.backends.view import BESIDE_FIGURES, Link
 from trackmerge.backends.writer import Writer
-from trackmerge.records import Chart, Series
-from trackmerge.redaction import redact
+from trackmerge.model.records import Chart, Series
+from trackmerge.model.redaction import redact
 
 KEPT_VIEWS = 50  # Every page of an experiment loads all of its tags.
 _TAG = "mlflow.sharedViewState."

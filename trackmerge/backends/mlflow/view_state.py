@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
 from trackmerge.backends.mlflow.children import RANK_TAG
-from trackmerge.redaction import printable
+from trackmerge.model.redaction import printable
 from trackmerge.report.inventory import SECTIONS, most_telling
 
 _BEGIN, _END = "<!-- trackmerge -->", "<!-- /trackmerge -->"

@@ -14,15 +14,15 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from trackmerge import keys
 from trackmerge.backends.mlflow import credentials
 from trackmerge.backends.mlflow.limits import Room, is_limit, limits_of, names_allowed
 from trackmerge.backends.mlflow.names import Names
 from trackmerge.backends.writer import Fault, Writer, step_or_sample_number
-from trackmerge.manifest import Address
-from trackmerge.notices import Once
-from trackmerge.records import Finding, Outcome, Series, SeriesRow
-from trackmerge.redaction import brief
+from trackmerge.model import keys
+from trackmerge.model.manifest import Address
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Finding, Outcome, Series, SeriesRow
+from trackmerge.model.redaction import brief
 
 STATUS = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
 _LASTING = ("RESOURCE_DOES_NOT_EXIST", "UNAUTHENTICATED", "PERMISSION_DENIED", "ENDPOINT_NOT_FOUND")

@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 
-from trackmerge import keys
 from trackmerge.backends.base import Backend, Framework, UnsafeTail, is_a
 from trackmerge.backends.handle import RunHandle
 from trackmerge.backends.view import View
@@ -17,8 +16,10 @@ from trackmerge.backends.wandb.companion import TOO_OLD, Companion
 from trackmerge.backends.wandb.definitions import Definition, Definitions
 from trackmerge.backends.wandb.handle import WandbHandle, address_of
 from trackmerge.backends.wandb.writer import WandbWriter
-from trackmerge.manifest import Address, Config, Layout, Manifest
-from trackmerge.notices import Once
+from trackmerge.model import keys
+from trackmerge.model.config import Config, Layout
+from trackmerge.model.manifest import Address, Manifest
+from trackmerge.model.notices import Once
 
 _CHECK_TIMEOUT = 10
 _once = Once()

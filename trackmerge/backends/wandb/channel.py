@@ -9,9 +9,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trackmerge import keys
 from trackmerge.backends.wandb.definitions import Definition
 from trackmerge.backends.wandb.entries import Entry
+from trackmerge.model import keys
 
 _SUMMARIES = ("copy", "first", "last", "max", "mean", "min", "none")
 _COUNTER = "trackmerge_counter"

@@ -8,10 +8,10 @@ from typing import Any
 
 from trackmerge.backends.wandb import private
 from trackmerge.backends.wandb.writer import EXIT_CODES, OF_THE_JOB, WandbWriter
-from trackmerge.manifest import Address
-from trackmerge.notices import Once
-from trackmerge.records import Outcome, Series, SeriesRow
-from trackmerge.redaction import brief
+from trackmerge.model.manifest import Address
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Outcome, Series, SeriesRow
+from trackmerge.model.redaction import brief
 
 TOO_OLD = "a companion run needs wandb 0.19.10 or later: pip install -U wandb"
 # The user's rows wait meanwhile, and W&B would retry a refusal for a minute and a half.

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from trackmerge import keys
+from trackmerge.model import keys
 
 CALL = "trackmerge/call"  # An axis that is never written. Merged values that agree on it belong in one row.
 

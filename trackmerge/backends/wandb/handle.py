@@ -11,17 +11,17 @@ from typing import Any
 
 import msgspec
 
-from trackmerge import keys
 from trackmerge.backends.handle import Ending, FrameworkCall, RunHandle, is_media
 from trackmerge.backends.wandb import private
 from trackmerge.backends.wandb.interceptor import Interceptor
 from trackmerge.backends.wandb.writer import EXIT_CODES, WandbWriter
 from trackmerge.backends.writer import Writer
-from trackmerge.frames import AxisNote
-from trackmerge.manifest import Address
-from trackmerge.notices import Once
-from trackmerge.records import Outcome, SeriesRow
-from trackmerge.redaction import printable
+from trackmerge.model import keys
+from trackmerge.model.frames import AxisNote
+from trackmerge.model.manifest import Address
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Outcome, SeriesRow
+from trackmerge.model.redaction import printable
 
 _once = Once()
 

@@ -14,12 +14,12 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from trackmerge import keys
 from trackmerge.backends.wandb import channel, earlier
 from trackmerge.backends.wandb.definitions import Definition
 from trackmerge.backends.wandb.entries import Entry
 from trackmerge.backends.wandb.shadow import Define, Shadow
-from trackmerge.notices import Once
+from trackmerge.model import keys
+from trackmerge.model.notices import Once
 
 NEXT_STEP = "trackmerge/next_step"  # In the summary, for a later attempt: where the counter stood.
 _STORE_INTERVAL = 1.0

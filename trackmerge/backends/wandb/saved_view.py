@@ -13,7 +13,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from trackmerge.backends.view import Unavailable
-from trackmerge.records import Chart
+from trackmerge.model.records import Chart
 
 TITLE = "trackmerge: all ranks"
 _NAME_IN_URL = "trackmerge0"

@@ -13,10 +13,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from trackmerge import keys
 from trackmerge.backends.wandb.definitions import CALL, Definition, Definitions, can_define
 from trackmerge.backends.wandb.entries import Entry
-from trackmerge.frames import AxisNote
+from trackmerge.model import keys
+from trackmerge.model.frames import AxisNote
 
 _MAX_PLANS = 1_000
 

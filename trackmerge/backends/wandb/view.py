@@ -13,7 +13,7 @@ from trackmerge.backends.view import BESIDE_FIGURES, Link, Unavailable
 from trackmerge.backends.wandb.saved_view import TITLE, SavedView, library
 from trackmerge.backends.wandb.writer import WandbWriter
 from trackmerge.backends.writer import Writer
-from trackmerge.records import Chart, Series
+from trackmerge.model.records import Chart, Series
 from trackmerge.report.inventory import most_telling
 
 _JOBS_A_PANEL = 1  # Each has a line for every rank, all in its one colour.

@@ -11,13 +11,13 @@ from typing import Any
 
 import msgspec
 
-from trackmerge import keys
 from trackmerge.backends.wandb import private
 from trackmerge.backends.wandb.definitions import CALL, Definition, Definitions, can_define
 from trackmerge.backends.writer import Fault, Writer
-from trackmerge.manifest import Address
-from trackmerge.records import Finding, Outcome, Scope, Series, SeriesRow
-from trackmerge.redaction import keep_secret
+from trackmerge.model import keys
+from trackmerge.model.manifest import Address
+from trackmerge.model.records import Finding, Outcome, Scope, Series, SeriesRow
+from trackmerge.model.redaction import keep_secret
 
 EXIT_CODES = {"finished": 0, "failed": 1, "killed": 143}
 _RESERVED = frozenset(("", "_step", "_runtime", "_timestamp", "_wandb"))

@@ -7,9 +7,9 @@ import time
 import torch
 import torch.distributed as dist
 
-from trackmerge import keys
 from trackmerge.cli._gpu.rig import Busy, Received, Rig, Skipped, expect, tracking
 from trackmerge.collectives import gather, reduce
+from trackmerge.model import keys
 from trackmerge.tracker.facade import Tracker
 
 _STEP_SECONDS = 0.02

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from trackmerge.records import Row
+from trackmerge.model.records import Row
 from trackmerge.tracker.facade import Tracker
 from trackmerge.wrap import wrap
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from trackmerge.cli._gpu import ddp, one_card, smi
 from trackmerge.cli._gpu.plan import TOGETHER, Plan, Result
 from trackmerge.cli._gpu.rig import Failed, Rig, Skipped
-from trackmerge.redaction import brief
+from trackmerge.model.redaction import brief
 
 _GROUP_TIMEOUT = datetime.timedelta(seconds=90)
 _TRIALS: dict[str, Callable[[Rig], str]] = {

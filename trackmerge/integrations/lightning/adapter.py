@@ -14,10 +14,10 @@ from trackmerge.backends import registry
 from trackmerge.backends.base import Framework
 from trackmerge.backends.handle import FrameworkCall, RunHandle
 from trackmerge.integrations.lightning import private, targets
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
+from trackmerge.model.records import Op
 from trackmerge.rank import identity
 from trackmerge.rank.identity import Identity
-from trackmerge.records import Op
 from trackmerge.timing.parts import CHECKPOINT
 from trackmerge.tracker.lifecycle import State
 from trackmerge.tracker.stages import Adapter, Rule

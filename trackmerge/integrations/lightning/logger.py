@@ -10,7 +10,7 @@ import wrapt
 from trackmerge.integrations.lightning import callbacks
 from trackmerge.integrations.lightning.adapter import LoggerAdapter
 from trackmerge.integrations.relay import split, turn
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
 from trackmerge.tracker.facade import Tracker
 
 _PATIENCE = 5.0

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trackmerge.integrations.relay import defining_class
-from trackmerge.notices import Once
+from trackmerge.model.notices import Once
 
 _once = Once()
 

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from trackmerge.notices import Once
-from trackmerge.records import Op
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Op
 from trackmerge.tracker.stages import Rule
 
 _OPS = {"mean": Op.MEAN, "sum": Op.SUM, "min": Op.MIN, "max": Op.MAX}

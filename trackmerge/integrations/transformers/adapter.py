@@ -10,9 +10,9 @@ from trackmerge.backends.handle import RunHandle
 from trackmerge.integrations.transformers.own_loss import OwnLoss
 from trackmerge.integrations.transformers.reporters import Reporters
 from trackmerge.integrations.transformers.workload import Workload
-from trackmerge.manifest import Config
+from trackmerge.model.config import Config
+from trackmerge.model.records import Op
 from trackmerge.rank.identity import Identity
-from trackmerge.records import Op
 from trackmerge.timing.parts import CHECKPOINT, EVALUATION
 from trackmerge.tracker.facade import Tracker
 from trackmerge.tracker.stages import Adapter, Rule

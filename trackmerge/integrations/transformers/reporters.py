@@ -8,8 +8,8 @@ from typing import Any
 from trackmerge.backends import registry
 from trackmerge.backends.base import Backend, Framework
 from trackmerge.backends.handle import RunHandle
-from trackmerge.manifest import Config
-from trackmerge.notices import Once
+from trackmerge.model.config import Config
+from trackmerge.model.notices import Once
 
 
 class Reporters:

@@ -8,11 +8,11 @@ from typing import Any
 
 import pynvml
 
-from trackmerge.notices import Once
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Key
 from trackmerge.probes import Rates, Readings
 from trackmerge.probes.nvidia import fields
 from trackmerge.probes.nvidia.gpm import Activity
-from trackmerge.records import Key
 
 _FOR_GOOD = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import pynvml
 
+from trackmerge.model.records import Key
 from trackmerge.probes import GIB, MIB, stat
-from trackmerge.records import Key
 
 ENERGY = stat("gpu/energy_joules", adds_up=True)
 _ALL_LINKS = 0xFFFFFFFF

@@ -9,8 +9,8 @@ from typing import Any
 
 import pynvml
 
+from trackmerge.model.records import Key
 from trackmerge.probes import Readings
-from trackmerge.records import Key
 
 _LEAST_SPAN = 0.11  # GPM needs over 100 ms between two samples.
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import msgspec
 
-from trackmerge.redaction import printable
+from trackmerge.model.redaction import printable
 from trackmerge.report.account.whole import PARTS, USEFUL, Account
 from trackmerge.report.account.words import CAUSES, duration, number
 

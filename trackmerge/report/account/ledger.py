@@ -7,9 +7,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from trackmerge import keys
-from trackmerge.manifest import Config
-from trackmerge.records import RANK_MASK, Points, Scope, Table
+from trackmerge.model import keys
+from trackmerge.model.config import Config
+from trackmerge.model.records import RANK_MASK, Points, Scope, Table
 from trackmerge.report.account.steps import StepSums
 
 UTILIZATION, POWER = "gpu/utilization_percent", "gpu/power_watts"

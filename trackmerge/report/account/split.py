@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge.records import Table
+from trackmerge.model.records import Table
 from trackmerge.report.account.steps import StepSums
 
 _IN_A_STEP = ("step", "data", "forward", "backward", "sync", "optimizer", "other")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from trackmerge import keys
-from trackmerge.records import Points, Table
+from trackmerge.model import keys
+from trackmerge.model.records import Points, Table
 
 PHASES = (
     "step",

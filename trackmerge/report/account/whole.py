@@ -8,11 +8,11 @@ from collections import defaultdict
 
 import msgspec
 
-from trackmerge import keys
 from trackmerge.journal.attempt import Attempt, Status, run_name
 from trackmerge.journal.blocks import JournalError
-from trackmerge.manifest import Config
-from trackmerge.records import Finding, Key, RankStatus, Scope
+from trackmerge.model import keys
+from trackmerge.model.config import Config
+from trackmerge.model.records import Finding, Key, RankStatus, Scope
 from trackmerge.report.account.ledger import MEMORY, POWER, UTILIZATION, Ledger
 from trackmerge.report.account.split import Split, split
 

@@ -6,8 +6,8 @@ import statistics
 import textwrap
 from collections.abc import Iterator
 
-from trackmerge import keys
-from trackmerge.redaction import printable
+from trackmerge.model import keys
+from trackmerge.model.redaction import printable
 from trackmerge.report.account.whole import PARTS, Account, Card
 
 CAUSES = {

@@ -1,0 +1,210 @@
+"""What a rank sends to the hub. Frames are stored by field name, so a new field needs a default."""
+
+from __future__ import annotations
+
+import msgspec
+import numpy as np
+
+from trackmerge.model import columns
+from trackmerge.model.manifest import Address
+from trackmerge.model.records import CELL, Table
+
+SMALL_JOB, _LARGE_JOB = 64, 4_096
+_FRAMES_PER_SECOND = 2_560  # In a job that is larger still.
+
+
+def frame_interval(world_size: int) -> float:
+    """It is all that a kill may lose, so it is under a second for as many ranks as one hub can hear that often."""
+    return (
+        0.5
+        if world_size <= SMALL_JOB
+        else 0.8
+        if world_size <= _LARGE_JOB
+        else world_size / _FRAMES_PER_SECOND
+    )
+
+
+_COMMON = ("part", "visit", "slot", "step", "weight", "time")
+# The fields that the next `count` cells have in common.
+CALL = np.dtype([*((name, CELL[name]) for name in _COMMON), ("count", "<u4")])
+
+
+class Cells(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """Cells as they travel, with the fields that one call's cells share given once. Its length is their number."""
+
+    calls: bytes = b""  # CALL records.
+    keys: bytes = b""  # uint16
+    values: bytes = b""  # float64
+
+    def __len__(self) -> int:
+        return len(self.keys) // 2
+
+    @classmethod
+    def pack(cls, cells: Table) -> Cells:
+        """From CELL records."""
+        starts = columns.firsts(*(cells[name] for name in _COMMON))
+        calls, leaders = np.empty(len(starts), CALL), cells.take(starts)
+        for name in _COMMON:
+            calls[name] = leaders[name]
+        calls["count"] = np.diff(starts, append=len(cells))
+        return cls(calls.tobytes(), cells["key"].tobytes(), cells["value"].tobytes())
+
+    def is_sound(self) -> bool:
+        if len(self.calls) % CALL.itemsize or len(self.values) != 4 * len(self.keys):
+            return False
+        counts: list[int] = np.frombuffer(self.calls, CALL)["count"].tolist()
+        return 2 * sum(counts) == len(self.keys)
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """The process behind a frame. `node` is None when the launcher does not number nodes."""
+
+    rank: int
+    pid: int
+    host: str
+    node: int | None = None
+    gpu: str = ""
+
+
+class Pending(msgspec.Struct, array_like=True, frozen=True):
+    """A collective that a rank has begun, and not finished."""
+
+    group: str
+    channel: str  # The group and the backend, each of which numbers its own collectives.
+    number: int
+    operation: str
+    tensors: str = ""
+
+
+class Queues(msgspec.Struct, omit_defaults=True):
+    """Where a rank stands in each of its process groups."""
+
+    groups: dict[str, tuple[str, int]] = {}  # The description and size of each, by a key that members share.
+    begun: dict[str, int] = {}  # The number of the last collective, by channel.
+    pending: list[Pending] = []  # Each channel's oldest, with the oldest of all first.
+    exchanging: bool = False  # A send or receive is older than all of those.
+    recorded: bool = False  # Otherwise torch keeps no record: `begun` is by group, and `pending` unknown.
+
+
+class Heartbeat(msgspec.Struct, omit_defaults=True):
+    """What a rank's training thread is doing."""
+
+    step: int | None = None
+    idle: float | None = None  # Seconds since its last log or timed phase; None before the first.
+    phase: str = ""
+    stack: str = ""  # Only once it has been idle for a while.
+    in_collective: bool = False
+    model: int = 0  # Equal on ranks that run the same instrumented models.
+    queues: Queues | None = None  # It comes with the stack, once the groups have stood still for a while.
+    since_io: float | None = None  # Seconds since an idle rank's own code last read or wrote.
+    paused: bool = False
+    wrapped: float = 0.0  # When `wrap` was called, in Unix seconds on the hub's clock.
+    startup: float | None = None  # Seconds from then until the first step began, without any pauses.
+    loader: bool = False  # Its data time is measured at a loader or by hand, and is not merely the gap.
+    peak_flops: float = 0.0  # Of which its MFU is a share.
+
+
+# A rank's arrival at a collective.
+#   channel  index into the survey's channels
+#   time     on the hub's clock, in seconds; on a device, minus the seconds that the collective ran there
+#   step     index into the survey's steps, or -1 if the rank does not wait there in any step
+#   part     index into the survey's parts
+ARRIVAL = np.dtype([("channel", "<u2"), ("number", "<i8"), ("time", "<f8"), ("step", "<i2"), ("part", "<u2")])
+
+
+class Channel(msgspec.Struct, array_like=True, frozen=True):
+    """The collectives of one group on one backend."""
+
+    name: str
+    members: int
+    on_device: bool = False
+
+
+class Survey(msgspec.Struct, omit_defaults=True):
+    """A rank's latest steps, each cut into parts that do not overlap, and its arrivals at their collectives."""
+
+    numbers: list[int]  # Of the steps, rising. All ranks count alike.
+    parts: list[str]
+    times: bytes  # float32 milliseconds, by step and part.
+    unknown: bytes  # bool, likewise: the part may hold waiting that no arrival shows.
+    collecting: list[float]  # The garbage collector's milliseconds in each step.
+    waits: list[int] = []  # The parts that are nothing but waiting.
+    slots: list[int] = []  # Where each step's times are merged, if that is known.
+    counted: bool = False  # The numbers are an optimizer's, and not those of iterations.
+    stage: int | None = None
+    recorded: bool = False  # Torch keeps a record of the collectives.
+    channels: list[Channel] = []
+    arrivals: bytes = b""
+    offset: float = 0.0  # What was added to this host's clock, and by how much that may be wrong.
+    doubt: float = 0.0
+
+
+class Checksum(msgspec.Struct, array_like=True):
+    """A few weights of a replicated model, after one update. Equal replicas give equal `sums`."""
+
+    replicas: str  # Names the model, its group and the moment.
+    members: int
+    update: int
+    sums: list[float]
+    scales: list[float]
+
+
+class Crash(msgspec.Struct, omit_defaults=True):
+    """The error with which a rank ended."""
+
+    time: float
+    summary: str
+    traceback: str = ""
+    in_communication: bool = False  # A connection or a collective failed.
+    out_of_memory: bool = False
+
+
+class AxisNote(msgspec.Struct, array_like=True):
+    """Where some of rank 0's points lie on the user's own x axes. A later note of the same `row` corrects it."""
+
+    row: int
+    axes: dict[str, float]
+    places: list[tuple[str, int, int]] = []  # The key's name, the slot and the visit of each point.
+
+
+class Remarks(msgspec.Struct, omit_defaults=True):
+    """What a rank knows that may call for a warning, once the hub has compared it with the other ranks."""
+
+    media: list[str] = []  # Keys that were given text or media.
+    monitored: dict[str, str] = {}  # Keys on which a rank bases decisions, and what it is that decides.
+
+
+class Frame(msgspec.Struct, tag=True, omit_defaults=True):
+    """One message from a rank. It can be understood without any earlier frame."""
+
+    origin: Origin
+    sequence: int
+    keys: bytes  # A MessagePack list of Key; left encoded so that the hub can recognise a repeat.
+    # Three fields have other names in stored frames.
+    finished: Cells = msgspec.field(default=Cells(), name="done")
+    # They may still grow, and replace those of the rank's previous frame.
+    open: Cells = msgspec.field(default=Cells(), name="growing")
+    heartbeat: Heartbeat = msgspec.field(default_factory=Heartbeat, name="pulse")
+    dropped: int = 0  # Values that this rank has had to drop since it started.
+    backlog: bool = False
+    closed: bool = False
+    axes: list[AxisNote] = []
+    remarks: Remarks | None = None
+    before: int = 0  # How many finished cells this rank's earlier frames had, so that a gap can be counted.
+    kept: int = 0  # How many of the frames just before this one the rank can send again.
+    survey: Survey | None = None
+    checksums: list[Checksum] = []
+    crash: Crash | None = None
+    beside: list[Address] = []  # The script's own runs, beside which the hub is to put ours.
+    # Older journals have CELL records in place of `finished` and `open`. Decoding packs them.
+    finished_records: bytes = msgspec.field(default=b"", name="finished")
+    open_records: bytes = msgspec.field(default=b"", name="open")
+
+
+class Receipt(msgspec.Struct, array_like=True):
+    """What the hub has had from one rank: its last frame, all its finished cells, and its own count of drops."""
+
+    sequence: int
+    cells: int
+    dropped: int
+    closed: bool

@@ -1,0 +1,86 @@
+"""The names that trackmerge writes. They are public: once released, they stay."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Container
+
+from trackmerge.model.records import PART_SHIFT, RANK_MASK, Key, Op, Row, Scope, Series, SeriesRow, Statistic
+
+STEP_AXIS = "trackmerge/step"
+SECONDS_AXIS = "trackmerge/seconds"
+STEP_RATE = "rate/steps_per_second"
+BACKWARD_LOSS = "backward_loss"
+DROPPED_VALUES = "health/dropped_values"
+HEALTH = {
+    "straggler": "health/straggler_rank",
+    "stall": "health/stalled_rank",
+    "lost": "health/lost_rank",
+    "crash": "health/failed_rank",
+    "divergence": "health/diverged_rank",
+}
+ASIDE = "trackmerge/"
+STEP_RATE_KEY = Key(STEP_RATE, Scope.DERIVED)
+MFU_KEY = Key("rate/mfu_percent", Scope.DERIVED)
+TOKEN_RATE_KEY = Key("rate/tokens_per_second", Scope.DERIVED, Op.SUM)
+DROPPED_KEY = Key(DROPPED_VALUES, Scope.HEALTH)
+
+
+@functools.lru_cache(2**16)
+def name_of(series: Series) -> str:
+    """Such as `loss`, `ranks/loss/max` or `gpu/power_watts/rank_3`."""
+    key, statistic = series.key, series.statistic
+    if statistic == Statistic.MERGED:
+        return ASIDE * series.key_aside + key.name
+    ending = member_label(key, series.member) if statistic == Statistic.MEMBER else statistic.name.lower()
+    return ASIDE * series.aside + prefix_of(series) + ending
+
+
+def prefix_of(series: Series) -> str:
+    """What comes before `rank_3` or `max`."""
+    name = ASIDE * series.key_aside + series.key.name
+    return f"{name}/" if series.key.sampled else f"ranks/{name}/"
+
+
+def named(row: SeriesRow) -> Row:
+    return Row(row.step, row.time, {name_of(series): value for series, value in row.values.items()})
+
+
+def series_of(key: Key, statistic: Statistic, member: int, taken: Container[str]) -> Series:
+    """The series, moved aside from the names that the user has `taken`."""
+    key_aside = 0 if key.scope == Scope.USER or key.sampled else _moves(key.name, taken)
+    series = Series(key.without_op(), statistic, member, key_aside)
+    aside = 0 if statistic == Statistic.MERGED else _moves(name_of(series), taken)
+    return Series(series.key, statistic, member, key_aside, aside) if aside else series
+
+
+def member_label(key: Key, member: int) -> str:
+    """`rank_3`, `node_0` or `rank_3_gpu_1`."""
+    if key.scope == Scope.NODE_SAMPLE:
+        return f"node_{member}"
+    rank, part = member & RANK_MASK, member >> PART_SHIFT
+    return f"rank_{rank}_gpu_{part - 1}" if part else f"rank_{rank}"
+
+
+def rate(name: str) -> str:
+    return f"rate/{name}_per_second"
+
+
+def phase(name: str) -> str:
+    return f"time/{name}_ms"
+
+
+def phase_key(name: str) -> Key:
+    return Key(phase(name), Scope.DERIVED, subject=name)
+
+
+def yielding(name: str, taken: Container[str]) -> str:
+    """One of our names, moved aside if the user has taken it."""
+    return ASIDE * _moves(name, taken) + name
+
+
+def _moves(name: str, taken: Container[str]) -> int:
+    count = 0
+    while ASIDE * count + name in taken:
+        count += 1
+    return count

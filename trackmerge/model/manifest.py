@@ -1,0 +1,58 @@
+"""How an attempt at a run was set up: its settings and its sinks. A new field needs a default."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import msgspec
+
+from trackmerge.model.config import Config, Layout
+
+
+class Volume(msgspec.Struct, frozen=True):
+    """How much we may add to a run whose tracker suffers from too many values. See `merge/rationing.py`."""
+
+    daily: bool = True  # The daily allowance applies.
+    spares_samples: bool = (
+        False  # The user has chosen how often to sample, so that allowance leaves samples out.
+    )
+    quota: int | None = None  # The most that we may add in the whole run.
+
+    @classmethod
+    def of(cls, config: Config, quota: int | None = None) -> Volume:
+        return cls("max_values_per_minute" not in config.chosen, "sample_interval" in config.chosen, quota)
+
+
+class Ration(msgspec.Struct):
+    """For how many seconds a run has been logging, over all attempts, and how many values we have added."""
+
+    age: float = 0.0
+    spent: float = 0.0
+
+
+class Address(msgspec.Struct):
+    """Enough to reopen a sink in another process. Only its backend knows what the `options` mean."""
+
+    kind: str
+    label: str
+    run: str = ""
+    options: dict[str, str] = {}
+    owned: bool = False  # trackmerge opened the run, and so ends it.
+    aliases: dict[str, str] = {}  # Keys that a framework names differently here than in its other trackers.
+    volume: Volume | None = None  # With one, the sink gets the journal's rationed rows.
+    layout: Layout | Literal["beside"] = "keys"  # With `beside`, nothing at all goes to the run itself.
+    name: str = ""  # What the tracker calls the run, if that is known.
+
+
+class Manifest(msgspec.Struct):
+    """What a journal says about one attempt at a run."""
+
+    world_size: int
+    started: float  # When the run's first attempt began, in Unix seconds.
+    config: Config
+    sinks: list[Address]
+
+    @property
+    def name(self) -> str:
+        """What the first tracker that has a name for the run calls it."""
+        return next((address.name for address in self.sinks if address.name), "")

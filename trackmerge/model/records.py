@@ -1,0 +1,302 @@
+"""The data that passes between the stages.
+
+A rank folds its calls into *cells*. The hub merges the cells of all ranks into *points*, turns those into
+*rows* of *series* for the sinks, and writes both to the journal. Structs here are stored or sent by field name, so a
+new field needs a default.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_KEY_LENGTH = 1_000
+MAX_USER_KEYS_PER_RANK = 20_000
+MAX_KEYS_PER_RANK = MAX_USER_KEYS_PER_RANK + 1_000  # With ours.
+MAX_KEYS_PER_JOB = 200_000
+
+Table = NDArray[Any]
+Outcome = Literal["finished", "failed", "killed"]
+
+
+class Row(msgspec.Struct, array_like=True):
+    """Values that share a step and a moment.
+
+    `step` is None for sampled GPU, process and host stats. `time` is in Unix seconds.
+    """
+
+    step: int | None
+    time: float
+    values: dict[str, float]
+
+
+class Op(enum.IntEnum):
+    """How the values of one key at one step combine."""
+
+    MEAN = 0
+    SUM = 1
+    MIN = 2
+    MAX = 3
+    SAME = 4  # Already reduced across ranks, so it has no per-rank series.
+    SHARE = 5  # A mean with per-rank series only, because a framework writes the merged curve itself.
+
+
+WEIGHTED = (Op.MEAN, Op.SHARE)
+
+
+class Scope(enum.IntEnum):
+    """Who named a key, and what it describes."""
+
+    USER = 0
+    DERIVED = 1  # Phases and rates: ours, on the user's step axis.
+    RANK_SAMPLE = 2
+    NODE_SAMPLE = 3
+    HEALTH = 4  # Made by the hub: findings and the count of dropped values.
+
+
+ALONE = "rank 0"  # No other rank logs the key, so its points wait for none.
+
+
+class Key(NamedTuple):
+    """A named quantity. For a sample, `Op.SUM` means that adding over ranks makes sense."""
+
+    name: str
+    scope: Scope = Scope.USER
+    op: Op = Op.MEAN
+    subject: str = (
+        ""  # For a time its phase; for a sample "gpu", "process" or "host"; for a user's key, ALONE.
+    )
+
+    @property
+    def sampled(self) -> bool:
+        return self.scope in _SAMPLED
+
+    @property
+    def phase(self) -> str:
+        """The phase that this key times, if it times one."""
+        return self.subject if self.scope == Scope.DERIVED else ""
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether a framework has reduced and reported the values itself, so that only the journal lacks them."""
+        return self.op == Op.SHARE and self.subject == ALONE
+
+    def without_op(self) -> Key:
+        """A name that is logged with two kinds of `reduce` is two keys, which share their series."""
+        return Key(self.name, self.scope, subject="" if self.scope == Scope.USER else self.subject)
+
+
+_SAMPLED = (Scope.RANK_SAMPLE, Scope.NODE_SAMPLE)
+
+
+class Statistic(enum.IntEnum):
+    """Which number of a point a series follows."""
+
+    MERGED = 0
+    MEMBER = 1  # One rank's, node's or GPU's own value.
+    MIN = 2
+    MAX = 3
+    MIN_RANK = 4
+    MAX_RANK = 5
+    COUNT = 6
+    MEAN = 7
+    SUM = 8
+    NONFINITE = 9
+
+
+class Series(msgspec.Struct, frozen=True, cache_hash=True, array_like=True):
+    """One line in a tracker. It has no name until a backend gives it one, usually with `keys.name_of`.
+
+    Where the user has taken a name that would be ours, ours gets the prefix `trackmerge/`. `key_aside` counts
+    such prefixes before the key's name, and `aside` those before the whole name.
+    """
+
+    key: Key
+    statistic: Statistic = Statistic.MERGED
+    member: int = 0
+    key_aside: int = 0
+    aside: int = 0
+
+    @property
+    def is_users(self) -> bool:
+        """Whether it is a merged curve of the user's own. Every other series is one that we add."""
+        return self.statistic == Statistic.MERGED and self.key.scope == Scope.USER
+
+
+class SeriesRow(msgspec.Struct, array_like=True):
+    """A `Row` whose values have no names yet."""
+
+    step: int | None
+    time: float
+    values: dict[Series, float]
+    axes: dict[str, float] = {}  # Where it lies on the user's own x axes, such as `epoch`.
+
+
+# All that one rank has logged for one point so far; a later copy replaces an earlier one.
+#   key    index into the frame's keys
+#   part   0, or 1 + the device index when the rank drives several GPUs
+#   slot   step // every_n_steps; for a sample, the Unix millisecond that it stands for
+#   visit  how many times the rank had been at this slot before
+#   value  the rank's own mean, sum, minimum or maximum
+CELL = np.dtype(
+    [
+        ("key", "<u2"),
+        ("part", "u1"),
+        ("visit", "<u4"),
+        ("slot", "<i8"),
+        ("step", "<i8"),
+        ("value", "<f8"),
+        ("weight", "<f8"),
+        ("time", "<f8"),
+    ]
+)
+
+# Phases are merged by iteration, and a rank that logs nothing does not know the user's step for it. It sends
+# the iteration plus this as its step, so that any other rank's real step is the higher and wins.
+UNLABELLED = -(2**62)
+
+# One member's contribution to a point. A member is a rank (a node, for host stats) plus `part << PART_SHIFT`.
+SHARE = np.dtype([("member", "<u4"), ("value", "<f8"), ("weight", "<f8")])
+PART_SHIFT = 24
+RANK_MASK = (1 << PART_SHIFT) - 1
+
+# A merged point. `revision` rises each time that a late value corrects it.
+POINT = np.dtype(
+    [
+        ("key", "<u4"),
+        ("visit", "<u4"),
+        ("revision", "<u4"),
+        ("count", "<u4"),
+        ("nonfinite", "<u4"),
+        ("min_member", "<u4"),
+        ("max_member", "<u4"),
+        ("slot", "<i8"),
+        ("step", "<i8"),
+        ("time", "<f8"),
+        ("value", "<f8"),
+        ("min", "<f8"),
+        ("max", "<f8"),
+    ]
+)
+
+
+class Change(enum.IntEnum):
+    """How a share differs from the same member's share in the point's previous revision."""
+
+    ADDED = 0  # The member had none. Every share of a first revision is of this kind.
+    NEW_VALUE = 1
+    SAME_VALUE = 2
+
+
+@dataclass(frozen=True)
+class Points:
+    """Merged points with every member's share.
+
+    `table` has dtype POINT, and its `key` column indexes `keys`. `shares` has dtype SHARE: `count` entries
+    for each point in turn, ordered by member. It is empty when the journal had no room for detail.
+    `changes` has a `Change` for each share, as uint8.
+    """
+
+    keys: list[Key]
+    table: Table
+    shares: Table
+    changes: Table
+
+    @classmethod
+    def empty(cls) -> Points:
+        return cls([], np.empty(0, POINT), np.empty(0, SHARE), np.empty(0, np.uint8))
+
+    def bounds(self) -> list[int]:
+        """Point `i` owns `shares[bounds[i]:bounds[i + 1]]`."""
+        return [0, *np.cumsum(self.table["count"], dtype=np.int64).tolist()]
+
+
+FindingKind = Literal[
+    "straggler",
+    "imbalance",
+    "heavy_stage",
+    "input_bound",
+    "stall",
+    "resumed",  # A stall is over.
+    "crash",
+    "aftermath",  # Errors that came after a crash.
+    "divergence",
+    "lost",
+    "cut_off",
+    "nonfinite",
+]
+
+
+class Finding(msgspec.Struct, frozen=True):
+    """Something that the user should hear about. A finding with no `rank` blames no one."""
+
+    kind: FindingKind
+    rank: int | None
+    time: float
+    step: int | None
+    title: str
+    text: str
+    others: tuple[int, ...] = ()  # Further ranks that it blames.
+    cost: float | None = None  # The share of a step that would be saved.
+
+    @property
+    def ranks(self) -> tuple[int, ...]:
+        return () if self.rank is None else (self.rank, *self.others)
+
+
+class Page(msgspec.Struct):
+    """A stretch of the journal for a forwarder. `end` is the position to read from next."""
+
+    rows: list[SeriesRow]
+    findings: list[Finding]
+    end: int
+
+
+class DeliveryStatus(msgspec.Struct):
+    """How one forwarder is doing."""
+
+    position: int = 0
+    dropped: int = 0  # Values that the sink refused for good.
+    doubtful: int = 0  # Values behind `position` that are still being retried.
+    first_doubt: int | None = None  # The position of the oldest of those.
+    error: str = ""  # Why the last write failed, if it did.
+    lasting: bool = False  # That error will not pass by itself.
+    severed: bool = False  # Only reopening the run will help.
+
+    @property
+    def safe(self) -> int:
+        """Where a successor would have to start."""
+        return self.position if self.first_doubt is None else self.first_doubt
+
+
+class RankStatus(msgspec.Struct):
+    """The hub's latest knowledge of one rank. `seen` is in Unix seconds."""
+
+    rank: int
+    state: Literal["awaited", "live", "silent", "lost", "closed", "cut off"] = "awaited"
+    node: int = 0
+    host: str = ""
+    gpu: str = ""
+    step: int | None = None
+    phase: str = ""
+    seen: float = 0.0
+    died: float = 0.0  # For rank 0, whose end the hub sees at once.
+    wrapped: float = 0.0  # These four are as in `Heartbeat`.
+    startup: float | None = None
+    loader: bool = False
+    peak_flops: float = 0.0
+
+
+class Chart(NamedTuple):
+    """The series that share one chart in a tracker. `pattern` matches their names, and their like in other runs."""
+
+    title: str
+    section: str
+    sampled: bool
+    lines: tuple[Series, ...]
+    pattern: str
