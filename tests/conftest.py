@@ -134,3 +134,23 @@ def show(browser):
         assert not page.errors
         assert len(page.requests) == 1, "the report must need nothing but itself"
         page.close()
+
+
+@pytest.fixture
+def synced(monkeypatch):
+    """What `trackmerge sync` sends to any MLflow run, without MLflow."""
+    from tests.support.runs import Run
+    from tests.support.simulation import add_rows
+    from trackmerge.backends import registry
+    from trackmerge.backends.writer import Writer
+
+    class Recording(Writer):
+        def write(self, rows):
+            add_rows(run, rows)
+
+    run = Run()
+    monkeypatch.setattr(
+        registry.backend_named("mlflow"), "writer", lambda address, *_, **__: Recording(address)
+    )
+    monkeypatch.setattr("trackmerge.cli.sync.require", lambda library: None)
+    return run

@@ -20,6 +20,7 @@ from trackmerge.model import keys
 from trackmerge.model.config import Config
 from trackmerge.model.records import PART_SHIFT, Finding, Key, Op, Scope
 from trackmerge.probes import stat
+from trackmerge.publish.router import Router
 
 HOST = Key("host/cpu_percent", Scope.NODE_SAMPLE)
 
@@ -167,7 +168,7 @@ def test_a_deleted_child_does_not_hold_up_the_other_runs(mlflow, caplog):
     journal = mlflow.journal(2).log("loss", [[1, 3]]).log("loss", [[2, 4]], [1])
     journal.close()
     sink = registry.writer_for(journal.manifest.sinks[0], journal.manifest, live=True)
-    first, second = (entry.series_rows for entry in journal.attempt.entries() if entry.series_rows)
+    first, second = map(Router(journal.manifest, None).rows, journal.attempt.records())
     sink.write(first)
     mlflow.client.delete_run(family(read_mlflow(mlflow.uri))[1]["rank 0"].id)
     sink.write(second)

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from tests.support import runs
@@ -11,89 +12,120 @@ from trackmerge import settings
 from trackmerge.backends.mlflow import limits
 from trackmerge.backends.mlflow.backend import address_of
 from trackmerge.backends.mlflow.writer import MlflowWriter
-from trackmerge.merge import rationing
-from trackmerge.merge.rationing import DAY, Rationer
-from trackmerge.model.manifest import Address, Ration, Volume
+from trackmerge.model import keys
+from trackmerge.model.manifest import Address, Volume
 from trackmerge.model.records import Series, SeriesRow, Statistic
 from trackmerge.probes import stat
+from trackmerge.publish import thinner
+from trackmerge.publish.feed import HUB, Feed
+from trackmerge.publish.thinner import DAY, OFFER, Thinner, allowances
 
 UTILIZATION, POWER = stat("gpu/utilization_percent"), stat("gpu/power_watts")
 
 
-def run_job(folder, monkeypatch, **given):
+def sent(job, address):
+    """What a sink gets of the job, after which its state is saved as a hub does at the end."""
+    run, position = runs.Run(), 0
+    feed = Feed(job.attempt.records, job.attempt, job.manifest, 0, address, HUB)
+    while (page := feed.page(position)).end != position:
+        position = page.end
+        for each in map(keys.named, page.rows):
+            for name, value in each.values.items():
+                run.points[name].append((each.step, value, each.time))
+    feed.settle(position, last=True)
+    return run
+
+
+def run_job(folder, monkeypatch, attempt=1, **given):
     """Two minutes of two ranks, with an allowance that lasts for the first 20 s."""
-    monkeypatch.setattr(rationing, "_AT_START", 800)
+    monkeypatch.setattr(thinner, "_AT_START", 800)
     config = settings.load(given)
-    sinks = [Address("mlflow", "MLflow", volume=Volume.of(config)), Address("wandb", "W&B")]
-    job = Simulation(folder, 2, sinks=sinks, chosen=config.chosen)
+    address = Address("mlflow", "MLflow", "run", volume=Volume.of(config))
+    job = Simulation(
+        folder, 2, sinks=[address], attempt=attempt, now=200.0 * (attempt - 1), chosen=config.chosen
+    )
     for step in range(120):
         for rank in job.ranks:
             spike = (step, rank.number) == (77, 1)
             rank.log({"loss": 1000 if spike else math.nan if step == 90 else step % 5}, step)
             rank.sample({UTILIZATION: 0 if spike else 90 + step % 3, POWER: 300 + step % 7})
         job.advance(1)
-    whole, rationed = job.close(), runs.Run()
-    for entry in job.attempt.entries(rationed=True):
-        for each in entry.rows:
-            for name, value in each.values.items():
-                rationed.points[name].append((each.step, value, each.time))
-    return whole, rationed
+    return job.close(), sent(job, address)
 
 
 def test_past_the_allowance_spikes_and_the_gpus_windows_stay(tmp_path, monkeypatch, caplog):
     caplog.set_level("INFO", "trackmerge")
-    whole, rationed = run_job(tmp_path, monkeypatch)
-    assert len(whole.history("ranks/loss/rank_1")) == len(rationed.history("loss")) == 120
-    assert rationed.history("ranks/loss/rank_1")[:15] == whole.history("ranks/loss/rank_1")[:15]
-    assert len(rationed.history("ranks/loss/rank_1")) < 60 > len(rationed.history("rate/steps_per_second"))
-    assert (77, 1000) in rationed.history("ranks/loss/rank_1") and (77, 1) in rationed.history(
+    whole, thinned = run_job(tmp_path, monkeypatch)
+    assert len(whole.history("ranks/loss/rank_1")) == len(thinned.history("loss")) == 120
+    assert thinned.history("ranks/loss/rank_1")[:15] == whole.history("ranks/loss/rank_1")[:15]
+    assert len(thinned.history("ranks/loss/rank_1")) < 60 > len(thinned.history("rate/steps_per_second"))
+    assert (77, 1000) in thinned.history("ranks/loss/rank_1") and (77, 1) in thinned.history(
         "ranks/loss/max_rank"
     )
-    assert math.isnan(dict(rationed.history("ranks/loss/rank_0"))[90])
+    assert math.isnan(dict(thinned.history("ranks/loss/rank_0"))[90])
     name = "gpu/utilization_percent/rank_1"
-    assert 0 in rationed.values(name)
-    assert {time // 30 for time in rationed.times(name)} == {time // 30 for time in whole.times(name)}
-    assert caplog.text.count("Set TRACKMERGE_MAX_VALUES_PER_MINUTE to lift this") == 1
+    assert 0 in thinned.values(name)
+    assert {time // 30 for time in thinned.times(name)} == {time // 30 for time in whole.times(name)}
+    assert caplog.text.count("TRACKMERGE_MAX_VALUES_PER_MINUTE of 30000 or more lifts this") == 1
 
 
 def test_a_chosen_sample_interval_keeps_every_sample(tmp_path, monkeypatch):
     monkeypatch.setenv("TRACKMERGE_SAMPLE_INTERVAL", "1s")
-    whole, rationed = run_job(tmp_path, monkeypatch)
-    assert rationed.history("gpu/power_watts/rank_0") == whole.history("gpu/power_watts/rank_0")
-    assert len(rationed.history("ranks/loss/rank_0")) < 120
+    whole, thinned = run_job(tmp_path, monkeypatch)
+    assert thinned.history("gpu/power_watts/rank_0") == whole.history("gpu/power_watts/rank_0")
+    assert len(thinned.history("ranks/loss/rank_0")) < 120
 
 
 def test_a_chosen_budget_lifts_the_allowance_even_if_it_is_the_default(tmp_path, monkeypatch):
-    whole, rationed = run_job(tmp_path, monkeypatch, max_values_per_minute=30_000)
-    assert str(sorted(rationed.points.items())) == str(sorted(whole.points.items()))
+    whole, thinned = run_job(tmp_path, monkeypatch, max_values_per_minute=30_000)
+    assert str(sorted(thinned.points.items())) == str(sorted(whole.points.items()))
 
 
-def test_a_new_hub_gets_no_new_allowance(tmp_path):
-    job = Simulation(tmp_path, 1)
-    job.ranks[0].sample({POWER: 1})
-    job.advance(5)
-    job.pipeline.save_status()
-    spent = job.attempt.status().ration.spent
-    job.crash_hub()
-    job.pipeline.save_status()
-    assert job.attempt.status().ration.spent == spent > 0
+def test_a_resumed_run_gets_no_new_allowance(tmp_path, monkeypatch):
+    first, second = (
+        run_job(tmp_path, monkeypatch, attempt)[1].history("ranks/loss/rank_0") for attempt in (1, 2)
+    )
+    assert [step for step, _ in first[:15]] == list(range(15))
+    assert 0 < len(second) < len(first) - 10
 
 
-@pytest.mark.parametrize(("volume", "days"), [(Volume(), 3), (Volume(daily=False, quota=200_000), 30)])
-def test_long_runs_stay_within_their_allowance_and_never_go_silent(volume, days):
-    rationer, added = Rationer(volume, Ration(), 0.0), Counter()
-    lines = [Series(POWER, Statistic.MEMBER, member) for member in range(400)]
-    for now in range(0, int(days * DAY), 20 * days):
-        rows = [SeriesRow(None, EPOCH + now, dict.fromkeys(lines, float(now % 7)))]
-        taken = rationer.take(rows, now)
-        added[now // DAY] += sum(len(each.values) for each in (rows if taken is None else taken))
-        if volume.quota and now > 5 * DAY:
-            break
-    assert all(added[day] for day in range(3))
-    if volume.quota:
-        assert sum(added.values()) + 800 * 10 <= volume.quota
-    else:
-        assert added[0] <= 500_000 and 200_000 < added[1] <= 250_000 >= added[2]
+def added_by_day(config, volume, days, every=60, series=400):
+    """Noisy samples, `series` of them in each interval. A record holds those of `every` seconds."""
+    thinners = [Thinner(allowance, allowance.burst) for allowance in allowances(config, volume)]
+    moments, dice, added = (
+        np.arange(0, every, max(config.sample_interval, every / 6)),
+        np.random.default_rng(0),
+        Counter(),
+    )
+    for now in range(0, int(days * DAY), every):
+        offers = np.zeros(series * len(moments), OFFER)
+        offers["series"], offers["time"] = (
+            np.tile(range(series), len(moments)),
+            EPOCH + now + moments.repeat(series),
+        )
+        offers["value"], offers["cost"], offers["sampled"] = dice.lognormal(size=len(offers)), 1, True
+        offers["vital"] = offers["series"] < 24
+        for each in thinners:
+            offers = offers[each.keep(offers)]
+        added[int(now // DAY)] += len(offers)
+    return added
+
+
+def test_a_long_run_stays_within_the_daily_allowance_and_uses_most_of_it():
+    added = added_by_day(settings.load({}), Volume(), 2)
+    assert added[0] <= 500_000 and 200_000 < added[1] <= 250_000
+
+
+def test_a_long_run_stays_within_its_quota_and_never_goes_silent():
+    added = added_by_day(settings.load({}), Volume(daily=False, quota=200_000), 30, every=3_600)
+    assert all(added[day] for day in range(5)) and added.total() <= 200_000
+
+
+@pytest.mark.parametrize("given", [{"max_values_per_minute": 1_000}, {"sample_interval": "10s"}])
+def test_a_setting_that_asks_for_less_does_not_lift_the_allowance(given):
+    config = settings.load(given)
+    assert Volume.of(config) == Volume()
+    assert added_by_day(config, Volume.of(config), 1)[0] <= 500_000
 
 
 @pytest.mark.parametrize(

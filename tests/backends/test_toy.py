@@ -34,10 +34,11 @@ def test_a_new_backend_is_written_from_the_hub_survives_its_death_and_is_complet
         return job.sink("toy/run.jsonl").values("writer")[-1]
 
     def cursor_is_saved():
-        from trackmerge.journal.attempt import Attempt
+        from trackmerge.publish.resend import has_unsent
+from trackmerge.journal.attempt import Attempt
 
         attempt = Attempt(job.journal() / "1")
-        return attempt.cursor(0).position == attempt.size()
+        return not has_unsent(attempt, 0)
 
     for folder in ("site", "toy"):
         (job.folder / folder).mkdir()

@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.support import journals
 from tests.support.browser import chromium, new_page
 from trackmerge.report import html as report
-from trackmerge.report.digest import RunContents
+from trackmerge.report.contents import RunContents
 
 MAX_BYTES, MAX_SECONDS = 15e6, 5.0
 _PAINTED = "new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
@@ -44,11 +44,12 @@ def main(arguments=()):
         journal = journals.training(
             Path(folder, "run"), options.ranks, options.steps, stats=options.metrics - 4
         )
-        path, digest = journal.close() / report.FILE_NAME, RunContents([journal.attempt])
+        path, contents = journal.close() / report.FILE_NAME, RunContents(windows=True)
         began = time.process_time()
-        journal_size = max(digest.read())
+        list(contents.read([journal.attempt]))
+        journal_size = journal.records.appended_bytes
         read = time.process_time()
-        report.write(digest, path)
+        report.write(contents, path)
         written = time.process_time()
         with chromium() as browser:
             size, (opening, cpu) = path.stat().st_size, seconds_to_open(browser, path)

@@ -20,11 +20,13 @@ import psutil
 import zmq
 
 from trackmerge.journal.attempt import Attempt
+from trackmerge.model import keys
 from trackmerge.model.config import Config
 from trackmerge.model.frames import Cells, Frame, Heartbeat, Origin, frame_interval
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.records import CELL, Key, Scope
 from trackmerge.probes import stat
+from trackmerge.publish.router import Router
 from trackmerge.wire import messages, sockets
 from trackmerge.wire.launch import HubProcess
 
@@ -156,13 +158,14 @@ def check(attempt, ranks, rate, total):
     """Holds the journal to a calculation that shares no code with the hub."""
     holders = {key: np.array([r for r in range(ranks) if key in key_numbers(r)]) for key in range(KEYS + 1)}
     merged, counts, sent = {}, {}, 0
-    for entry in attempt.entries():
-        for row in entry.rows:
+    router = Router(attempt.manifest(), None)
+    for record in attempt.records():
+        for row in map(keys.named, router.rows(record)):
             curves = {name: got for name, got in row.values.items() if name.startswith(("train/", "rate/"))}
             merged.update({(name, row.step): got for name, got in curves.items()})
             sent += len(row.values) - len(curves)
-        for key, slot, count in entry.points.table[["key", "slot", "count"]].tolist():
-            counts[entry.points.keys[key].name, slot] = count
+        for key, slot, count in record.points.table[["key", "slot", "count"]].tolist():
+            counts[record.points.keys[key].name, slot] = count
     wrong = 0
     for key, members in holders.items():
         for step in range(total if len(members) else 0):
@@ -199,7 +202,7 @@ def measure(ranks, seconds, rate=10):
                 round(max(part)) for part in np.array_split(memory, min(10, len(memory)))
             ],
             "seconds_behind": round(elapsed - seconds, 1),
-            "journal_mb": round(Attempt(folder).size() / 1e6, 2),
+            "journal_mb": round(sum(path.stat().st_size for path in folder.iterdir()) / 1e6, 2),
             "detail_values_allowed": round(Config().max_values_per_minute * (1 + elapsed / 60)),
             **check(Attempt(folder), ranks, rate, plan.total),
         }

@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+from trackmerge.merge.rationing import DAY, Rationer
 
 from tests.support import inside
 from tests.support.simulation import EPOCH, Simulation
@@ -23,7 +24,6 @@ from trackmerge.backends.mlflow.writer import MlflowWriter
 from trackmerge.backends.wandb.handle import WandbHandle
 from trackmerge.backends.wandb.writer import WandbWriter
 from trackmerge.backends.writer import step_or_sample_number
-from trackmerge.merge.rationing import DAY, Rationer
 from trackmerge.model import keys
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Ration, Volume

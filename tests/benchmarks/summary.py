@@ -24,9 +24,9 @@ def write(run):
     for start in range(0, STEPS, CHUNK):
         steps, noise = np.arange(start, start + CHUNK), random.uniform(0.9, 1.1, (CHUNK, RANKS))
         for key, level in {"loss": 1, **{keys.phase_key(name): ms for name, ms in PHASES.items()}}.items():
-            journal.log(key, level * noise, steps, seconds=0)
+            journal.log(key, level * noise, steps)
         for name in ("utilization_percent", "memory_used_gib", "power_watts"):
-            journal.log(stat(f"gpu/{name}"), 70 * noise[::10], steps[::10], seconds=1)
+            journal.log(stat(f"gpu/{name}"), 70 * noise[::10], steps[::10])
     journal.close()
 
 
@@ -36,7 +36,7 @@ def main():
         writer = multiprocessing.Process(target=write, args=(Path(folder, "run"),))
         writer.start()
         writer.join()
-        size = sum(path.stat().st_size for path in Path(folder).rglob("rows"))
+        size = sum(path.stat().st_size for path in Path(folder).rglob("records-*"))
         began = time.monotonic()
         command = subprocess.Popen([sys.executable, "-m", "trackmerge", "summary", folder])
         _, status, usage = os.wait4(command.pid, 0)

@@ -91,11 +91,6 @@ def test_export_has_each_value_once_and_exactly(command, tmp_path):
     assert "No value matches" in command("export", tmp_path, "-k", "typo", code=1)
 
 
-def test_export_counts_what_a_full_journal_left_out(command, tmp_path):
-    run = Journal(tmp_path, 500, limit=4000).log("loss", [np.arange(500)]).close()
-    assert "500 values are absent" in command("export", run)
-
-
 def test_top_shows_stats_and_findings_as_text_and_troubled_ranks_first(command, tmp_path):
     journal = Journal(tmp_path, 100, host="[bold]\x1b[2Jh")
     journal.log(Key("rate/steps_per_second", Scope.DERIVED), [[9] * 100, [2.5] * 100])

@@ -6,24 +6,14 @@ import time
 
 import msgspec
 import pytest
-from click.testing import CliRunner
 
 import trackmerge
 from tests.faults.disk import WRITES, Disk
 from tests.support import inside
+from tests.support.commands import command
 from tests.support.simulation import Simulation
-from trackmerge.backends import registry
-from trackmerge.backends.writer import Writer
-from trackmerge.cli import main
 from trackmerge.journal.attempt import Attempt, Cursor
 from trackmerge.model.manifest import Address
-from trackmerge.model.records import Key, Series
-
-
-def command(*arguments, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    return result.output
 
 
 def contents(folder):
@@ -43,20 +33,8 @@ def suspend(attempt):
     attempt.save_status(msgspec.structs.replace(attempt.status(), time=time.time() - 62, host="elsewhere"))
 
 
-@pytest.fixture
-def synced(monkeypatch):
-    """The steps of `loss` that `trackmerge sync` sends."""
-
-    class Recording(Writer):
-        def write(self, rows):
-            steps.extend(row.step for row in rows if Series(Key("loss")) in row.values)
-
-    steps = []
-    monkeypatch.setattr(
-        registry.backend_named("mlflow"), "writer", lambda address, *_, **__: Recording(address)
-    )
-    monkeypatch.setattr("trackmerge.cli.sync.require", lambda library: None)
-    return steps
+def steps_of(run):
+    return [step for step, _ in run.history("loss")]
 
 
 @pytest.fixture
@@ -85,19 +63,19 @@ def test_sync_writes_only_its_own_files_and_at_worst_repeats_values(stopped, tmp
     before = contents(stopped.attempt.folder)
     command("sync", tmp_path)
     assert "nothing was left" in command("sync", tmp_path)
-    assert synced == [0, 1, 2, 3, 4]
+    assert steps_of(synced) == [0, 1, 2, 3, 4]
     after = contents(stopped.attempt.folder)
-    assert before.items() <= after.items() and after.keys() - before.keys() == {"sync-rows", "sync-0.json"}
+    assert before.items() <= after.items() and after.keys() - before.keys() == {"sync-state-0", "sync-0.json"}
     log(stopped, range(5, 8))  # It was only suspended.
     assert stopped.close().history("loss") == [(step, step + 0.5) for step in range(8)]
     command("sync", tmp_path)
-    assert synced == [0, 1, 2, 3, 4, 4, 5, 6, 7]
+    assert steps_of(synced) == [0, 1, 2, 3, 4, 4, 5, 6, 7]
 
 
 def test_sync_goes_on_from_the_cursor_of_a_hub_or_an_earlier_release(stopped, tmp_path, synced):
-    stopped.attempt.save_cursor(0, Cursor(stopped.attempt.size()))
+    stopped.attempt.save_cursor(0, Cursor(stopped.pipeline.records.end))
     command("sync", tmp_path)
-    assert synced == [4]
+    assert steps_of(synced) == [4]
 
 
 def test_a_file_that_cannot_be_read_is_not_taken_for_an_empty_one(stopped, tmp_path, synced, monkeypatch):
@@ -106,7 +84,7 @@ def test_a_file_that_cannot_be_read_is_not_taken_for_an_empty_one(stopped, tmp_p
     )
     monkeypatch.setattr("trackmerge.journal.files.os", unreadable)
     assert "Input/output error" in command("sync", tmp_path, code=1)
-    assert not synced
+    assert not synced.keys
 
 
 def test_reading_a_live_job_that_looks_dead_loses_and_doubles_nothing(job, tmp_path):

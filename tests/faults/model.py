@@ -10,30 +10,34 @@ the disk, after failing for over ten seconds, has yet to get.
 import argparse
 import collections
 import contextlib
+import csv
 import errno
+import io
+import itertools
 import json
 import logging
 import math
 import random
 import tempfile
-import time
 from pathlib import Path
 from unittest import mock
 
 import msgspec
 
 from tests.faults.disk import WRITES, Crash, Disk
-from tests.faults.reference import Call, Ledger
+from tests.faults.reference import Call, Ledger, judge_export
 from tests.support.simulation import Simulation
-from trackmerge.delivery.progress import SinkProgress
 from trackmerge.hub.pipeline import Pipeline
 from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal.attempt import Attempt
 from trackmerge.model import keys
 from trackmerge.model.manifest import Address
 from trackmerge.model.records import DeliveryStatus
+from trackmerge.publish.delivery import Delivery
+from trackmerge.publish.feed import SYNC, Feed
 from trackmerge.rank.calls import Signal
 from trackmerge.rank.unstored import UnstoredFrames
+from trackmerge.report.export import Export
 from trackmerge.wire import messages
 
 FAILURES = ("lost", "doubled", "wrong", "counted but not lost")
@@ -44,13 +48,14 @@ TIGHT = {
         "merge.history._RECENT_BYTES": 800,
         "merge.history._RECENT_BYTES_PER_RANK": 0,
         "merge.history._SHELF_BYTES": 600,
-        "hub.pipeline.RECENT_BYTES": 0,
+        "hub.pipeline._LEAST_HISTORY_BYTES": 0,
     },
     "turns": {"merge.inbox._CELLS_PER_TURN": 6, "merge.merger._POINTS_PER_BATCH": 3},
     "inbox": {"hub.pipeline._INBOX_BYTES": 2_000},
-    "segments": {"hub.pipeline._SEGMENT_SECONDS": 3.0},
+    "segments": {"hub.pipeline._FRAME_FILE_SECONDS": 3.0},
     "unstored": {"rank.unstored._MEMORY_BYTES": 2_000},
     "buffer": {},
+    "journal": {"journal.overview._HELD_VALUES": 2_000, "journal.overview._BATCH_VALUES": 1_000},
 }
 
 
@@ -132,13 +137,15 @@ class Job(Simulation):
         self.sealed = self.lossy or self.ending == "disk dies"
         self.optional_keys = ["mean/b", "min/c", "max/d", *["sum/e"] * (not self.sealed)]
         room = {"max_buffered_values": 60} if "buffer" in tight else {}
+        room |= {"max_journal_size": 40_000} if "journal" in tight and not self.sealed else {}
         settings = {"max_values_per_minute": 10**9, "stall_timeout": 600, **room}
         super().__init__(folder, dice.randint(1, 4), sinks=[Address("object", "Sink")], **settings)
         self.trainers = [Trainer(self, rank) for rank in self.ranks]
-        self.progress = SinkProgress(0, self.attempt, self.manifest, self.pipeline.rows)
+        self.progress = Delivery(0, self.attempt, self.manifest, self.pipeline.records, self.clock)
         self.status, self.sunk, self.in_flight = DeliveryStatus(), [], []
         self.rate, self.outage, self.outage_until = dice.choice([0.003, 0.01, 0.03]), WRITES, 0
         self.born, self.reading = 0.0, False
+        self.archive = []  # The records that the journal has stored, which it may since have folded.
 
     def strikes(self, fault, factor=1.0):
         struck = self.dice.random() < self.rate * factor
@@ -234,15 +241,15 @@ class Job(Simulation):
             self.pipeline = None
 
     def _may_crash(self):
-        return not self.pipeline or self.status.position <= self.pipeline.rows.stored
+        return not self.pipeline or self.status.position <= self.pipeline.records.stored
 
     def _start_hub(self):
         rate, self.rate = self.rate, self.rate / 20  # Taking over makes hundreds of calls.
         try:
             with contextlib.suppress(OSError):
                 if self.dice.random() < 0.5:
-                    pipeline, self.born = Pipeline(self.attempt, self.manifest, 0.0), self.now
-                    self.progress = SinkProgress(0, self.attempt, self.manifest, pipeline.rows)
+                    pipeline, self.born = Pipeline(self.attempt, self.manifest, self.clock, 0.0), self.now
+                    self.progress = Delivery(0, self.attempt, self.manifest, pipeline.records, self.clock)
                     self.pipeline = pipeline
                     # Rank 0's forwarder asks until it is answered, so it is heard long before another restart.
                     self.progress.feed(msgspec.structs.replace(self.status))
@@ -254,17 +261,32 @@ class Job(Simulation):
             state = self.pipeline.roster.ranks[trainer.rank.number].status.state
             if trainer.killed is not None and self.now > trainer.killed + 6 and state in ("awaited", "live"):
                 self.pipeline.lose(trainer.rank.number)
-        until = time.monotonic() + 3_600
-        one_batch = self.dice.random() < 0.3 and mock.patch("trackmerge.hub.publisher.time", _Overdue)
-        with one_batch or contextlib.nullcontext():
-            drain = "history" not in self.tight and not self.sealed and self.strikes("a signal drains", 0.3)
-            self.pipeline.tick(self.now - self.born, everything=drain, until=until)
+        drain = "history" not in self.tight and not self.sealed and self.strikes("a signal drains", 0.3)
+        # The clock is read before merging and after each batch, so this ends the turn after one.
+        readings = itertools.chain([0], itertools.repeat(2 if self.dice.random() < 0.3 else 0))
+        with mock.patch.object(self.clock, "monotonic", readings.__next__):
+            self.pipeline.tick(self.now - self.born, everything=drain, until=1)
         if self.dice.random() < 0.25:
             self.pipeline.save_status()
+        if self.dice.random() < 0.2:
+            self._fold()
         if self.dice.random() < 0.5:
             self._fetch()
         if self._may_crash() and self.strikes("crash between turns", 0.5):
             raise Crash
+
+    def _fold(self):
+        with self._without_faults():
+            stored = self.attempt.stored_records(self.archive[-1].end if self.archive else 0)
+            self.archive += [record for record in stored if record.end <= self.pipeline.records.stored]
+        self.pipeline.note_readers([self.progress.owed_from])
+        self.pipeline.upkeep.run()
+
+    @contextlib.contextmanager
+    def _without_faults(self):
+        before, self.rate, self.outage_until = (self.rate, self.outage_until), 0, 0
+        yield
+        self.rate, self.outage_until = before
 
     def _fetch(self):
         page = self.progress.feed(msgspec.structs.replace(self.status))
@@ -290,14 +312,20 @@ class Job(Simulation):
         attempt, rate, self.rate = Attempt(self.attempt.folder), self.rate, self.rate / 20
         try:
             merge_remainder(attempt)
-            if attempt.remainder:
-                attempt.remainder.save(attempt.remainder_path)
-            for entry in attempt.entries(attempt.sent(0), points=False):
-                recent = self.sunk[-2_000:]
-                self.sunk += [row for row in entry.series_rows if row not in recent]
-                if not attempt.save_sent(0, entry.end):
+            feed = Feed(attempt.records, attempt, self.manifest, 0, self.manifest.sinks[0], SYNC)
+            position = attempt.sent(0)
+            while (page := feed.page(position)).end != position:
+                known = {(series, row.step, row.time) for row in self.sunk for series in row.values}
+                for row in page.rows:
+                    new = {
+                        series: v
+                        for series, v in row.values.items()
+                        if (series, row.step, row.time) not in known
+                    }
+                    self.sunk.append(msgspec.structs.replace(row, values=new))
+                if not attempt.save_sent(0, position := page.end):
                     return False
-            return attempt.sent(0) >= attempt.size() or not list(attempt.entries(attempt.sent(0)))
+            return not feed.error
         except OSError:
             return False
         finally:
@@ -309,11 +337,12 @@ class Job(Simulation):
         promised = [
             each.promised if dying or each.killed is not None else each.calls for each in self.trainers
         ]
-        counts = self.ledger.judge_journal(attempt, promised)
+        records = [*self.archive, *attempt.records(self.archive[-1].end if self.archive else 0)]
+        counts = self.ledger.judge_journal(records, promised) + judge_export(exported(attempt), records)
         if self.ending == "disk dies":
             counts, counted = counts + self.ledger.judge_sink_alone(self.sunk), missing
         else:
-            counts += self.ledger.judge_sink(self.sunk, attempt)
+            counts += self.ledger.judge_sink(self.sunk, records)
             counted = int(
                 max(keys.named(row).values.get(keys.DROPPED_VALUES, 0) for row in self.sunk)
                 if self.sunk
@@ -327,10 +356,10 @@ class Job(Simulation):
         return counts
 
 
-class _Overdue:
-    """In place of `time`, it ends the hub's turn of merging after one batch."""
-
-    time, monotonic = staticmethod(time.time), staticmethod(lambda: math.inf)
+def exported(attempt):
+    export, file = Export([attempt], lambda name: True, frozenset()), io.StringIO()
+    collections.deque(itertools.chain(export.survey(), export.write(file)), maxlen=0)
+    return list(csv.DictReader(file.getvalue().splitlines()))
 
 
 def play(seed):

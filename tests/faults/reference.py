@@ -31,10 +31,10 @@ class Ledger:
     def __init__(self):
         self.calls = collections.defaultdict(list)  # By key, step, visit and rank.
 
-    def judge_journal(self, attempt, promised):
+    def judge_journal(self, records, promised):
         """The first `promised[rank]` calls must be there. Later ones, of a rank that was killed, may be."""
         counts, points = collections.Counter(), collections.defaultdict(list)
-        for place, revision, value, shares in _points(attempt):
+        for place, revision, value, shares in _points(records):
             counts["doubled"] += revision != len(points[place]) or any(shares == s for _, s in points[place])
             points[place].append((value, shares))
         found = {}
@@ -53,10 +53,10 @@ class Ledger:
         counts["wrong"] += len(found)
         return counts
 
-    def judge_sink(self, rows, attempt):
+    def judge_sink(self, rows, records):
         """The sink has each revision of each of the journal's points once, and in their order."""
         counts, got, wanted = collections.Counter(), _curves(rows), collections.defaultdict(list)
-        for (key, step, _), _, value, _ in _points(attempt):
+        for (key, step, _), _, value, _ in _points(records):
             wanted[key, step].append(value)
         for place in got.keys() | wanted.keys():
             have, want = collections.Counter(got[place]), collections.Counter(wanted[place])
@@ -79,13 +79,27 @@ class Ledger:
         )
 
 
+def judge_export(lines, records):
+    """Each rank's share of each point is in the export once, by itself or in a window."""
+    wanted = collections.Counter(
+        (key, rank)
+        for key, _, _, rank in {(*place, rank) for place, _, _, shares in _points(records) for rank in shares}
+    )
+    found, counts = collections.Counter(), collections.Counter()
+    for line in lines:
+        if not line["key"].startswith("rate/"):
+            found[line["key"], int(line["rank"])] += int(line.get("folded") or 1)
+            counts["folded"] += int(line.get("folded") or 0)
+    return counts + collections.Counter(lost=(wanted - found).total(), doubled=(found - wanted).total())
+
+
 def _reduce(place):
     return place[0].partition("/")[0]
 
 
-def _points(attempt):
-    for entry in attempt.entries(rows=False):
-        points, bounds = entry.points, entry.points.bounds()
+def _points(records):
+    for record in records:
+        points, bounds = record.points, record.points.bounds()
         for index, row in enumerate(points.table[["key", "step", "visit", "revision", "value"]].tolist()):
             key, step, visit, revision, value = row
             if points.keys[key].scope == Scope.USER:

@@ -7,9 +7,9 @@ import signal
 import numpy as np
 
 import trackmerge
-from tests.cli.test_readers import command
 from tests.support import inside
-from tests.support.simulation import Simulation, unpacked
+from tests.support.commands import command
+from tests.support.simulation import Simulation, replayed, unpacked
 from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal import framelog
 from trackmerge.journal.attempt import Attempt
@@ -42,9 +42,9 @@ def test_a_burst_reaches_the_journal_whole_merged_or_not(job):
     assert not any("lost" in line or "port" in line.split() for line in job.warnings())
     # Merging them all would take this test half a minute, so it looks into the frames.
     found = np.zeros((2, 20, 30_000), bool)
-    for entry in attempt.entries(rows=False):
-        table = np.repeat(entry.points.table, entry.points.table["count"])
-        mark(found, entry.points.keys, entry.points.shares["member"], table)
+    for record in attempt.records():
+        table = np.repeat(record.points.table, record.points.table["count"])
+        mark(found, record.points.keys, record.points.shares["member"], table)
     for frame in map(messages.decode, framelog.replay(framelog.segments(attempt.folder))[1]):
         cells = unpacked(frame.finished)
         mark(found, messages.decode_keys(frame.keys), np.full(len(cells), frame.origin.rank), cells)
@@ -71,8 +71,7 @@ def test_merging_that_close_had_no_time_for_is_finished_later(tmp_path, caplog):
     assert "before 100 values were merged" in caplog.text and "trackmerge sync" in caplog.text
     assert "not merged" not in command("export", tmp_path)
     merge_remainder(job.attempt)
-    rows = [row for entry in job.attempt.entries() for row in entry.rows if "loss" in row.values]
-    assert [(row.step, row.values["loss"]) for row in rows] == [(step, step + 0.5) for step in range(50)]
+    assert replayed(job.attempt).history("loss") == [(step, step + 0.5) for step in range(50)]
 
 
 def test_the_run_says_which_rank_was_cut_off_and_where(job):
@@ -98,7 +97,7 @@ def test_the_run_says_which_rank_was_cut_off_and_where(job):
     assert [rank.state for rank in attempt.status().ranks] == ["closed", "cut off"]
 
 
-def test_close_does_not_wait_for_the_budget_and_counts_what_it_leaves_out(job):
+def test_close_does_not_wait_for_the_allowance_and_thinning_is_announced(job):
     def program(rank):
         tracker = trackmerge.wrap(inside.FileSink(), close_timeout=3600, sample_interval="off")
         for step in range(3):
@@ -110,7 +109,7 @@ def test_close_does_not_wait_for_the_budget_and_counts_what_it_leaves_out(job):
     job.run(program, 2)
     run = job.sink()
     assert all(run.history(f"k{index}")[-1] == (2, 500) for index in range(4_000))
-    lacking = sum(1000 not in run.values(f"ranks/k{index}/max") for index in range(4_000))
-    (count,) = re.findall(r"extremes of ([\d,]+) keys", job.output())
-    assert int(count.replace(",", "")) - lacking in (0, 1) and lacking  # The step rate is a key too.
+    assert any(1000 not in run.values(f"ranks/k{index}/max") for index in range(4_000))
+    assert job.output().count("gets only some values of the series that trackmerge adds") == 1
+    assert command("export", job.journal(), "-r", 1).count(",1000.0,") == 4_000
     assert "unsent" not in job.output() and (job.journal() / "report.html").exists()

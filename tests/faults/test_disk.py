@@ -9,10 +9,11 @@ import psutil
 import pytest
 
 import trackmerge
-from tests.cli.test_readers import command
 from tests.faults.disk import Disk, full
 from tests.support import inside
-from tests.support.simulation import Simulation
+from tests.support.commands import command
+from tests.support.simulation import Simulation, replayed
+from trackmerge.hub.pipeline import Pipeline
 from trackmerge.journal.attempt import Attempt
 from trackmerge.rank.calls import Signal
 
@@ -38,7 +39,7 @@ def log(job, steps):
 
 
 def stored_steps(attempt):
-    return [row.step for entry in attempt.entries() for row in entry.rows if "loss" in row.values]
+    return [step for step, _ in replayed(attempt).history("loss")]
 
 
 @pytest.mark.parametrize("crash", [False, True])
@@ -112,7 +113,7 @@ def test_a_gap_is_stated_at_close_in_the_report_and_by_export(tmp_path, disk, ca
 
 
 def test_an_outage_that_outlasts_the_memory_leaves_a_counted_hole(tmp_path, disk, monkeypatch):
-    monkeypatch.setattr("trackmerge.journal.rowlog._MEMORY_BYTES", 8_000)
+    monkeypatch.setattr("trackmerge.journal.recordlog._MEMORY_BYTES", 8_000)
     monkeypatch.setattr("trackmerge.journal.framelog._MEMORY_BYTES", 8_000)
     job = Simulation(tmp_path, 2)
     log(job, range(3))
@@ -130,6 +131,7 @@ def test_an_outage_that_outlasts_the_memory_leaves_a_counted_hole(tmp_path, disk
 def test_rows_that_cannot_be_read_for_a_while_are_sent_afterwards(tmp_path, disk):
     job = Simulation(tmp_path, 1)
     log(job, range(3))
+    job.pipeline = Pipeline(job.attempt, job.manifest, job.clock, job.now)  # It has no record in memory.
     disk.fate = lambda call, name: OSError(errno.ESTALE, "Stale file handle")
     assert not job.run().keys
     with pytest.raises(OSError, match="Stale"):

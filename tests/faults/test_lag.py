@@ -12,7 +12,7 @@ def short_horizon(monkeypatch):
     """It holds about 6,000 points, so these stand for jobs that log fifty times as much."""
     monkeypatch.setattr("trackmerge.merge.history._RECENT_BYTES", 400_000)
     monkeypatch.setattr("trackmerge.merge.history._SHELF_BYTES", 2**15)
-    monkeypatch.setattr("trackmerge.hub.pipeline.RECENT_BYTES", 0)
+    monkeypatch.setattr("trackmerge.hub.pipeline._LEAST_HISTORY_BYTES", 0)
 
 
 def train(job, seconds, keys, *, lag=0, steps=None, crash_at=None):
@@ -29,9 +29,9 @@ def train(job, seconds, keys, *, lag=0, steps=None, crash_at=None):
 
 def ranks_of_points(job):
     counts = {}
-    for entry in job.attempt.entries(rows=False):
-        for key, slot, count in entry.points.table[["key", "slot", "count"]].tolist():
-            counts[entry.points.keys[key].name, slot] = count
+    for record in job.attempt.records():
+        for key, slot, count in record.points.table[["key", "slot", "count"]].tolist():
+            counts[record.points.keys[key].name, slot] = count
     return collections.Counter(count for (name, _), count in counts.items() if name.startswith("k"))
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import trackmerge
 from tests.support import inside
-from tests.support.simulation import Simulation
+from tests.support.simulation import Simulation, replayed
 from trackmerge.journal.attempt import Attempt
 from trackmerge.model.config import Config
 from trackmerge.model.frames import Cells, Frame, Origin
@@ -37,24 +37,6 @@ def test_a_full_rank_buffer_drops_samples_first(tmp_path, caplog):
     assert kept[0] > 3 * kept[2] > 0
     assert sum(kept) + run.values("health/dropped_values")[-1] == 1_200 + 1_199 + 1_200
     assert caplog.text.count("is dropping values") == 1
-
-
-def test_a_journal_at_its_limit_gives_up_detail_then_the_disk(tmp_path, caplog):
-    job = Simulation(tmp_path, 100, max_journal_size=30_000)
-    values = np.random.default_rng(0).random((80, 100))
-    for step, row in enumerate(values):
-        for rank, value in zip(job.ranks, row, strict=True):
-            rank.log({"loss": value}, step)
-        job.advance()
-    run = job.close()
-    assert run.values("loss") == pytest.approx(values.mean(axis=1))
-    stored = [entry.points for entry in job.attempt.entries() if len(entry.points.table)]
-    detailed = [len(points.shares) > 0 for points in stored]
-    assert detailed == sorted(detailed, reverse=True) and detailed[0] and not detailed[-1]
-    assert job.attempt.size() <= 30_000
-    in_journal = sum(len(points.shares) for points in stored)
-    assert run.values("health/dropped_values")[-1] == 100 * (80 + 79) - in_journal
-    assert caplog.text.count("TRACKMERGE_MAX_JOURNAL_SIZE") == 2
 
 
 @pytest.mark.parametrize("trouble", ["cannot be made", "fills up"])
@@ -127,9 +109,8 @@ def test_the_hub_refuses_bad_frames_and_lives_on(tmp_path, capfd):
         inside.until(lambda: hub.ended() or getattr(line.ask(drain, 1), "done", False))
         assert hub.stop(60)
         assert not any(socket.poll(0) for socket in (stranger, plain, large))
-    assert [(row.step, row.values) for entry in Attempt(folder).entries() for row in entry.rows] == [
-        (9, {"loss": 5})
-    ]
+    run = replayed(Attempt(folder))
+    assert (run.keys, run.history("loss")) == ({"loss"}, [(9, 5)])
     assert "the hub refused a frame" in capfd.readouterr().err
 
 

@@ -55,16 +55,3 @@ def test_a_correction_follows_its_point_in_time_although_the_step_has_later_rows
     job.advance(20)
     job.ranks[1].log({"loss": 3}, 0)
     assert [value for step, value in in_order_of_time(job.close(), "loss") if step == 0] == [1, 2]
-
-
-def test_points_without_their_shares_are_not_published_again(tmp_path):
-    job = Simulation(tmp_path, 2, max_journal_size=8_000)
-    step = 0
-    while len([entry for entry in job.attempt.entries() if not len(entry.points.shares)]) < 3:
-        for rank in job.ranks:
-            rank.log({"loss": step + rank.number}, step)
-        job.advance()
-        step += 1
-    assert job.pipeline.rows.on_disk
-    job.crash_hub()
-    assert job.close().history("loss") == [(number, number + 0.5) for number in range(step)]

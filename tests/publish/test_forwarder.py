@@ -7,9 +7,9 @@ import pytest
 from tests.support import inside
 from tests.support.simulation import row
 from trackmerge.backends.custom import CustomBackend
-from trackmerge.delivery.forwarder import Forwarder
 from trackmerge.model.config import Config
 from trackmerge.model.records import Key, Page, Scope, Series, SeriesRow
+from trackmerge.publish.forwarder import Forwarder
 
 ROWS = [row(step, float(step), {"a": step, "b": -step}) for step in range(30)]
 VALUES = [(step, key) for step in range(30) for key in "ab"]
@@ -17,8 +17,8 @@ VALUES = [(step, key) for step in range(30) for key in "ab"]
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("trackmerge.delivery.forwarder._HURRIED_PAUSE", 0.005)
-    monkeypatch.setattr("trackmerge.delivery.forwarder._STRIKE_INTERVAL", 0.005)
+    monkeypatch.setattr("trackmerge.publish.forwarder._HURRIED_PAUSE", 0.005)
+    monkeypatch.setattr("trackmerge.publish.forwarder._STRIKE_INTERVAL", 0.005)
 
 
 def deliver(fails):

@@ -10,9 +10,8 @@ from tests.support.inside import until
 from tests.support.journals import Journal
 from trackmerge.backends.mlflow.backend import address_of
 from trackmerge.backends.mlflow.writer import MlflowWriter
-from trackmerge.delivery import uploader
-from trackmerge.hub import presenter
 from trackmerge.journal.attempt import Cursor
+from trackmerge.publish import presenter, uploader
 
 
 class Hub:
@@ -30,10 +29,12 @@ class Hub:
         self.attached = folder / "artifacts" / address.run / "artifacts/trackmerge/report.html"
 
     def start(self):
-        self.presenter = presenter.Presenter(self.journal.attempt, self.journal.manifest, [self.writer])
+        self.presenter = presenter.Presenter(
+            self.journal.attempt, self.journal.manifest, self.journal.upkeep, [self.writer]
+        )
 
     def deliver_rows(self):
-        self.journal.attempt.save_cursor(0, Cursor(self.journal.attempt.size()))
+        self.journal.attempt.save_cursor(0, Cursor(self.journal.records.end))
 
     def finish(self):
         deadline = time.monotonic() + 1_000

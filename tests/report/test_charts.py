@@ -10,18 +10,18 @@ from tests.support.journals import Journal
 from trackmerge.model import keys
 from trackmerge.model.records import PART_SHIFT, Key, Op, Scope
 from trackmerge.probes import stat
-from trackmerge.report.digest import RunContents
+from trackmerge.report.contents import RunContents
 
 POWER = stat("gpu/power_watts")
 
 
 def charts_of(journal):
     journal.close()
-    digest = RunContents([journal.attempt], thin=False)
-    list(digest.read())
+    contents = RunContents(windows=False)
+    list(contents.read([journal.attempt]))
     charts = [
         SimpleNamespace(**chart._asdict(), series=tuple(map(keys.name_of, chart.lines)))
-        for chart in digest.inventory.charts()
+        for chart in contents.inventory.charts()
     ]
     assert all(re.search(chart.pattern, name) for chart in charts for name in chart.series)
     return {chart.title: chart for chart in charts}

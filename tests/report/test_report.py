@@ -7,14 +7,13 @@ import pytest
 
 from tests.benchmarks.report_size import MAX_BYTES
 from tests.support import journals
-from tests.support.journals import STARTED, Journal, points
+from tests.support.journals import STARTED, Journal
 from tests.support.report_page import Chart
 from trackmerge.journal.attempt import attempts
 from trackmerge.model import keys
-from trackmerge.model.records import Finding, Key
-from trackmerge.report import curves
+from trackmerge.model.records import Finding
 from trackmerge.report import html as report
-from trackmerge.report.digest import RunContents
+from trackmerge.report.contents import RunContents
 
 HOSTILE = "</script><!--<img src=x onerror='window.hacked=1'>$data"
 
@@ -100,47 +99,14 @@ def test_values_that_differ_only_by_rounding_are_drawn(show, tmp_path):
     assert 0.4 < chart.down(1) < 0.6 and chart.ink((0, 2), (0.4, 0.6)) > 0.4
 
 
-def test_an_empty_run_and_a_journal_without_detail_say_so(show, tmp_path):
-    assert "Nothing has been logged" in show(Journal(tmp_path / "empty", 2).close()).inner_text("#findings")
-    full = Journal(tmp_path / "full", 500, limit=4000).log(
-        "loss", [np.random.default_rng(0).permutation(500)]
-    )
-    page = show(full.close())
-    assert "only the extreme ranks" in page.inner_text("#findings")
-    drawn = [Chart(page, "loss").strokes(label)[0][0][1] for label in Chart(page, "loss").legend]
-    assert sorted(drawn) == pytest.approx([0, 249.5, 499])
+def test_an_empty_run_says_so(show, tmp_path):
+    assert "Nothing has been logged" in show(Journal(tmp_path, 2).close()).inner_text("#findings")
 
 
 def test_size_is_bounded_however_many_metrics_there_are(tmp_path):
     journal, values = Journal(tmp_path, 1024), np.random.default_rng(0).random((120, 1024))
     for number in range(30):
         journal.log(f"metric_{number}", values)
-    digest = RunContents(attempts(journal.close()))
-    list(digest.read())
-    assert MAX_BYTES / 2 < len(report.render(digest)) < MAX_BYTES
-
-
-def test_thinning_is_exact_and_bounded_in_a_long_run(monkeypatch):
-    monkeypatch.setattr(curves, "_HELD_VALUES", 5_000)
-    thinned, key = curves.Curves(), Key("loss")
-    values = np.random.default_rng(0).normal(size=(50_000, 3))
-    for start in range(0, len(values), 100):
-        steps = np.arange(start, start + 100) - 1000
-        thinned.add(0, points(key, values[start : start + 100, :1] + 100, steps))
-        thinned.add(0, points(key, values[start : start + 100], steps, revision=1))
-    grid = thinned.complete().curves[key].shares
-    assert 400 <= len(grid.columns) <= 800
-    spans = [values[first + 1000 : last + 1001] for first, last in grid.columns[["first", "last"]].tolist()]
-    assert sum(map(len, spans)) == len(values)
-    assert np.array_equal(grid.low, [span.min(axis=0) for span in spans])
-    assert np.array_equal(grid.high, [span.max(axis=0) for span in spans])
-
-
-def test_attempts_never_share_a_column_however_many_there_are(monkeypatch):
-    monkeypatch.setattr(curves, "_WIDEST", 4)
-    thinned = curves.Curves()
-    for attempt in range(10):
-        thinned.add(attempt, points(Key("loss"), np.full((50, 2), attempt), range(50)))
-    grid = thinned.complete().curves[Key("loss")].shares
-    assert grid.columns["attempt"].tolist() == grid.low[:, 0].tolist() == grid.high[:, 0].tolist()
-    assert set(grid.columns["attempt"]) == set(range(10)) and len(grid.columns) <= 20
+    contents = RunContents(windows=True)
+    list(contents.read(attempts(journal.close())))
+    assert MAX_BYTES / 2 < len(report.render(contents)) < MAX_BYTES

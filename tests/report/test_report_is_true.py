@@ -7,10 +7,11 @@ import pytest
 
 from tests.support.journals import STARTED, Journal
 from tests.support.report_page import Chart, exported, numbers, said
+from trackmerge.journal import windows
 from trackmerge.model import keys
 from trackmerge.model.records import Finding
 from trackmerge.probes import stat
-from trackmerge.report import curves, packing
+from trackmerge.report import packing
 
 POWER = stat("gpu/power_watts")
 
@@ -109,7 +110,7 @@ def test_hosts_belong_to_their_attempt(show, resumed):
 
 
 def test_at_1024_ranks_a_spike_is_at_its_step_and_all_else_is_a_true_range(show, tmp_path, monkeypatch):
-    monkeypatch.setattr(curves, "_CELLS", 20_000)  # As with a hundred metrics: 64 steps share a column.
+    monkeypatch.setattr(windows, "_CELLS", 20_000)  # As with a hundred metrics: 64 steps share a column.
     monkeypatch.setattr(packing, "_FULL_PRECISION_CELLS", 0)
     values = 1 + noise(0.02, range(1000), 1024)
     values[667, 777] = 7

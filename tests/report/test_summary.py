@@ -1,30 +1,18 @@
 """`trackmerge summary` and `list`, on journals of real timers under a clock that the test moves."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
+from tests.support.commands import command, summary
 from tests.support.journals import STARTED, Journal
 from tests.timing import models
-from trackmerge.cli import main
+from trackmerge.journal import totals
 from trackmerge.journal.attempt import Cursor
 from trackmerge.model import keys
 from trackmerge.model.manifest import Address
 from trackmerge.probes import stat
-from trackmerge.report.account import steps as step_sums
-
-
-def command(*arguments, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)))
-    assert result.exit_code == code, result.output
-    return result.output
-
-
-def summary(run, *more):
-    return json.loads(command("summary", run, "--json", *more))
 
 
 @pytest.fixture
@@ -52,9 +40,10 @@ def simulated(timed_job, monkeypatch):
     return run
 
 
-@pytest.mark.parametrize(("every_n_steps", "buckets"), [(1, 8_192), (5, 8_192), (1, 4)])
-def test_the_parts_add_up_to_the_wall_time(simulated, monkeypatch, every_n_steps, buckets):
-    monkeypatch.setattr(step_sums, "_MAX_BUCKETS", buckets)
+@pytest.mark.parametrize(("every_n_steps", "rows"), [(1, 2_048), (5, 2_048), (1, 6)])
+def test_the_parts_add_up_to_the_wall_time(simulated, monkeypatch, every_n_steps, rows):
+    monkeypatch.setattr(totals, "_MOST_ROWS", rows)
+    monkeypatch.setattr(totals, "_LEAST_ROWS", rows)
     found = summary(run := simulated(every_n_steps))
     expected = {"wall": 10.8, "startup": 2, "compute": 6, "data": 1, "evaluation": 0.8, "checkpoint": 1}
     rest = dict.fromkeys(("waiting", "downtime", "replayed", "other"), 0)
@@ -143,7 +132,7 @@ def test_runs_are_listed_and_found_by_name(tmp_path, monkeypatch):
         journal = timed_journal(tmp_path / folder, range(20), began=0, sinks=sinks)
         journal.close()
         if folder != "b":
-            journal.attempt.save_cursor(0, Cursor(journal.attempt.size()))
+            journal.attempt.save_cursor(0, Cursor(journal.records.end))
     lines = {Path(line.split()[-1]).name: line for line in command("list").splitlines()}
     assert all(part in lines["a"] for part in ("Brisk Heron", " 2 ", "finished", "kB", "can be deleted"))
     assert "has unsent values" in lines["b"]

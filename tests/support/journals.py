@@ -1,16 +1,15 @@
-"""Writes journals of any size without running a job, through the hub's own arithmetic and naming."""
+"""Writes journals of any size without running a job, through the hub's own arithmetic."""
 
 import numpy as np
 
 from trackmerge.journal.attempt import Attempt, Status
-from trackmerge.journal.entries import Head
-from trackmerge.journal.rowlog import RowLog
+from trackmerge.journal.recordlog import RecordLog
+from trackmerge.journal.upkeep import Upkeep
 from trackmerge.merge.reduce import summarise
-from trackmerge.merge.rows import RowMaker
 from trackmerge.model import keys
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Manifest
-from trackmerge.model.records import POINT, SHARE, Key, Points, RankStatus, Scope
+from trackmerge.model.records import POINT, SHARE, Key, Points, RankStatus, Record, Scope
 from trackmerge.probes import stat
 
 STARTED = 1_800_000_000.0
@@ -30,7 +29,7 @@ def points(key, values, steps, members=None, *, visit=0, revision=0, later=0):
 
 
 class Journal:
-    def __init__(self, run, ranks, *, attempt=1, sinks=(), host="node{}", limit=2**40, **settings):
+    def __init__(self, run, ranks, *, attempt=1, sinks=(), host="node{}", **settings):
         self.run = run
         self.attempt = Attempt(run / str(attempt))
         self.attempt.folder.mkdir(parents=True)
@@ -40,33 +39,31 @@ class Journal:
             RankStatus(rank, "closed", rank // 8, host.format(rank // 8), f"GPU {rank % 8}", 0, seen=STARTED)
             for rank in range(ranks)
         ]
-        self._rows = RowLog(self.attempt.rows_path, limit)
-        self._maker = RowMaker(self.manifest.config, ranks, 0.0)
-        self._now = 0.0
+        self.records = RecordLog(self.attempt.folder, self.manifest.config.max_journal_size, 0, 0, 0, None)
+        self.upkeep = Upkeep(self.attempt, self.manifest.config, self.records)
 
-    def log(self, key, values, steps=None, members=None, *, seconds=60, **more):
+    def log(self, key, values, steps=None, members=None, **more):
         key = Key(key) if isinstance(key, str) else key
-        if key.scope == Scope.USER:
-            self._maker.reserve(key.name)
         merged = points(key, values, range(len(values)) if steps is None else steps, members, **more)
-        self._maker.add(merged, np.ones(len(merged.shares), bool))
-        self._now += seconds
-        self._append(Head(self._maker.take(self._now)), merged)
-        return self
+        names = [key.name] if key.scope == Scope.USER and keys.could_be_ours(key.name) else []
+        return self.append(Record(STARTED, points=merged, names=names))
 
     def find(self, finding):
-        self._append(Head([], [finding]), Points.empty())
+        return self.append(Record(STARTED, findings=[finding]))
+
+    def append(self, record):
+        self.records.append(record)
+        self.records.flush()
+        self.records.read_up_to = self.records.end
         return self
 
-    def close(self):
-        self._append(Head(self._maker.take(self._now + 60, closing=True)), Points.empty())
-        self._rows.close()
+    def close(self, *, upkeep=False):
+        """With `upkeep` it leaves an overview, as a hub does."""
+        if upkeep:
+            self.upkeep.run(last=True)
+        self.records.close()
         self.attempt.save_status(Status(STARTED, ranks=self.ranks, outcome="finished"))
         return self.run
-
-    def _append(self, head, merged):
-        self._rows.append(head, merged)
-        self._rows.flush()
 
 
 def training(run, ranks, steps, *, stats=4, odd=1, **options):
@@ -79,11 +76,11 @@ def training(run, ranks, steps, *, stats=4, odd=1, **options):
         at = np.arange(start, min(start + chunk, steps))
         noise = lambda size: random.normal(0, size, (len(at), ranks))  # noqa: B023, E731
         loss = 0.5 + 2 * np.exp(-4 * at / steps)[:, None] + noise(0.04)
-        journal.log("train/loss", loss + 6 * np.outer(at == 2 * steps // 3, is_odd), at, seconds=len(at))
-        journal.log("train/accuracy", 0.9 - 0.3 * loss + noise(0.01), at, seconds=0)
-        journal.log(keys.phase_key("forward"), 100 + 60 * is_odd + noise(3), at, seconds=0)
-        journal.log(Key("rate/steps_per_second", Scope.DERIVED), 4 + noise(0.02), at, seconds=0)
+        journal.log("train/loss", loss + 6 * np.outer(at == 2 * steps // 3, is_odd), at)
+        journal.log("train/accuracy", 0.9 - 0.3 * loss + noise(0.01), at)
+        journal.log(keys.phase_key("forward"), 100 + 60 * is_odd + noise(3), at)
+        journal.log(Key("rate/steps_per_second", Scope.DERIVED), 4 + noise(0.02), at)
         for name in sampled:
             values = 65 + 18 * is_odd * name.endswith("celsius") + noise(1.5)
-            journal.log(stat(name), values, at, seconds=0)
+            journal.log(stat(name), values, at)
     return journal

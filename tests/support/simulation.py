@@ -1,5 +1,7 @@
 """The real rank and merge stages, joined without sockets, on a clock that the test moves."""
 
+import contextlib
+
 import numpy as np
 
 from tests.support.runs import Run
@@ -11,6 +13,7 @@ from trackmerge.model.config import Config
 from trackmerge.model.frames import CALL, Origin
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.records import CELL, Key, Series, SeriesRow
+from trackmerge.publish.router import Router
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.framing import FrameMaker
 from trackmerge.rank.sampler import Sample
@@ -75,14 +78,16 @@ class Rank:
 
 
 class Simulation:
-    def __init__(self, folder, world_size, *, sinks=(), **settings):
+    def __init__(self, folder, world_size, *, sinks=(), attempt=1, now=0.0, **settings):
         self.clock = SetClock()
+        self.clock.now = now
         self.manifest = Manifest(world_size, EPOCH, Config(**settings), list(sinks))
-        self.attempt = Attempt(folder / "run" / "1")
+        self.attempt = Attempt(folder / "run" / str(attempt))
         self.attempt.folder.mkdir(parents=True)
         self.attempt.save_manifest(self.manifest)
         self.ranks = [Rank(number, self.manifest.config, self.clock) for number in range(world_size)]
-        self.pipeline = Pipeline(self.attempt, self.manifest, self.now)
+        self.pipeline = Pipeline(self.attempt, self.manifest, self.clock, self.now)
+        self._router, self._position, self._run = Router(self.manifest, None), 0, Run()
 
     @property
     def now(self):
@@ -105,23 +110,45 @@ class Simulation:
                 self.receive(rank.frame())
             self.pipeline.tick(self.now)
 
-    def crash_hub(self):
-        self.pipeline = Pipeline(self.attempt, self.manifest, self.now)
+    def keep_up(self, owed_from=(), last=False):
+        """What a hub's upkeep thread does. The job's own sink takes all that there is first."""
+        self.run()
+        self.pipeline.note_readers([self._position, *owed_from])
+        self.pipeline.upkeep.run(last=last)
 
-    def close(self):
+    def crash_hub(self):
+        self.run()
+        self.pipeline = Pipeline(self.attempt, self.manifest, self.clock, self.now)
+
+    def close(self, outcome="finished", owed_from=()):
         for rank in self.ranks:
             self.receive(rank.frame(closed=True))
             while rank.backlog:
                 self.receive(rank.frame(closed=True))
         self.pipeline.tick(self.now, everything=True)
-        self.pipeline.close("finished")
+        self.pipeline.end()
+        self.keep_up(owed_from, last=True)
+        self.pipeline.close(outcome)
         return self.run()
 
     def run(self):
-        run, position = Run(), 0
-        while (page := self.pipeline.rows.read(position)).end > position:
-            position = page.end
-            for named in map(keys.named, page.rows):
-                for key, value in named.values.items():
-                    run.points[key].append((named.step, value, named.time))
-        return run
+        """What a sink has got that takes every record as soon as it can."""
+        with contextlib.suppress(OSError):
+            for record in self.pipeline.records.records(self._position):
+                add_rows(self._run, self._router.rows(record))
+                self._position = record.end
+        return self._run
+
+
+def replayed(attempt, volume=None):
+    """What a new sink gets from the journal's files."""
+    run, router = Run(), Router(attempt.manifest(), volume)
+    for record in attempt.records(rows=True):
+        add_rows(run, router.rows(record))
+    return run
+
+
+def add_rows(run, rows):
+    for named in map(keys.named, rows):
+        for key, value in named.values.items():
+            run.points[key].append((named.step, value, named.time))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import io
 import sys
@@ -13,7 +14,7 @@ import click
 from trackmerge.cli._journal import journal_argument, open_journal
 from trackmerge.cli._progress import tracked
 from trackmerge.report.export import Export
-from trackmerge.report.gaps import gaps
+from trackmerge.report.gaps import folded_notes, gaps
 
 
 @click.command()
@@ -22,13 +23,12 @@ from trackmerge.report.gaps import gaps
 @click.option("-k", "--key", "globs", multiple=True, metavar="GLOB", help="Only these keys. Can be repeated.")
 @click.option("-r", "--rank", "ranks", multiple=True, type=int, help="Only these ranks. Can be repeated.")
 def export(folder: Path | None, output: Path | None, globs: tuple[str, ...], ranks: tuple[int, ...]) -> None:
-    """Write every rank's values as CSV, at full resolution.
+    """Write every rank's values as CSV, at full resolution unless the size limit has folded them.
 
     DIR is a run's journal or name, or a folder of journals. The default is the newest run.
     """
     attempts = open_journal(folder)
     table = Export(attempts, lambda name: _matches(name, globs), frozenset(ranks))
-    size = sum(attempt.size() for attempt in attempts)
     to_file = output is not None and str(output) != "-"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # As in a file. The locale may not hold every key.
@@ -39,25 +39,30 @@ def export(folder: Path | None, output: Path | None, globs: tuple[str, ...], ran
                 if to_file
                 else sys.stdout
             )
-            for _ in tracked("Reading the journal", table.survey(), size):
-                pass
-            # A bar would be mixed in with the lines.
-            for _ in table.write(file) if file.isatty() else tracked("Writing", table.write(file), size):
-                pass
+            tracked("Reading the journal", table.survey())
+            if file.isatty():  # A bar would be mixed in with the lines.
+                collections.deque(table.write(file), maxlen=0)
+            else:
+                tracked("Writing", table.write(file))
     except BrokenPipeError:
         raise  # As with `| head`. click ends quietly.
     except OSError as error:
         raise click.ClickException(f"{error.filename or output or 'The output'}: {error.strerror}.") from None
-    for note in gaps(attempts):
+    for note in gaps(attempts) + folded_notes(attempts):
         click.echo(note, err=True)
     if table.missing:
         click.echo(
             f"{table.missing:,} values are absent, because the journal was near its size limit.", err=True
         )
-    if not table.written and (globs or ranks):
+    if table.overtaken:
+        click.echo(
+            "The job has folded some values while they were being read. Export again for those.", err=True
+        )
+    if not (table.written or table.folded) and (globs or ranks):
         raise click.ClickException("No value matches --key and --rank.")
     if to_file:
-        click.echo(f"{table.written:,} values are in {output}")
+        windows = f", and {table.folded:,} older ones as windows" if table.folded else ""
+        click.echo(f"{table.written:,} values are in {output}{windows}")
 
 
 def _matches(name: str, globs: tuple[str, ...]) -> bool:

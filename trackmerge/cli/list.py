@@ -10,13 +10,13 @@ import click
 from rich import filesize
 
 from trackmerge.cli._journal import configured, journal_argument
-from trackmerge.delivery.backlog import has_unsent
 from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal import files
 from trackmerge.journal.attempt import Attempt, attempts, run_name
 from trackmerge.journal.blocks import JournalError
 from trackmerge.journal.runs import find_run, runs_in
 from trackmerge.model.redaction import printable
+from trackmerge.publish.resend import has_unsent
 from trackmerge.report.account.whole import outcome_of
 
 _HEADINGS = ("name", "started", "ranks", "outcome", "size", "journal", "folder")
@@ -54,14 +54,14 @@ def _row(run: Path) -> tuple[str, ...]:
 
 
 def _state(journal: builtins.list[Attempt]) -> str:
-    if any(attempt.running() for attempt in journal):
+    if any(attempt.running() or attempt.delivering() for attempt in journal):
         return "in use"
     for attempt in journal:
         merge_remainder(attempt)
-        if any(has_unsent(attempt, *sink) for sink in enumerate(attempt.manifest().sinks)):
+        if any(has_unsent(attempt, sink) for sink in range(len(attempt.manifest().sinks))):
             return "has unsent values: run trackmerge sync"
     copies = journal[0].copies()
-    copied = any(not any(has_unsent(attempt, copy.run, copy) for attempt in journal) for copy in copies)
+    copied = any(not any(has_unsent(attempt, copy.run) for attempt in journal) for copy in copies)
     if not copied and not all(attempt.manifest().sinks for attempt in journal):
         return "the only copy"
     return "all sent: can be deleted"

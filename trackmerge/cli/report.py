@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from trackmerge.cli._journal import journal_argument, open_journal
-from trackmerge.cli._progress import digest_of
+from trackmerge.cli._progress import contents_of
 from trackmerge.report.html import FILE_NAME, write
 
 
@@ -24,9 +24,9 @@ def report(folder: Path | None, output: Path | None) -> None:
     path = path / FILE_NAME if path.is_dir() else path
     if not path.parent.is_dir():
         raise click.ClickException(f"{path} cannot be written: {path.parent} is not a folder.")
-    digest = digest_of(attempts, thin=True)
+    contents = contents_of(attempts, windows=True)
     try:
-        write(digest, path)
+        write(contents, path)
     except OSError as error:
         raise click.ClickException(f"{path} cannot be written: {error.strerror}. Choose with -o.") from None
     click.echo(f"The report is in {path}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,20 +16,19 @@ from trackmerge.backends.base import Backend
 from trackmerge.backends.writer import Writer
 from trackmerge.cli._extras import require
 from trackmerge.cli._journal import configured, find_attempts, journal_argument
-from trackmerge.delivery.backlog import has_unsent
-from trackmerge.delivery.memory import WriterMemory
-from trackmerge.delivery.resend import Resender
 from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal.attempt import Attempt
 from trackmerge.model.manifest import Address
 from trackmerge.model.redaction import brief
+from trackmerge.publish.memory import WriterMemory
+from trackmerge.publish.resend import Resender, has_unsent
 
 _PATIENCE = 20.0
 _REPLAY = " or ".join(f"--to {kind}" for kind in registry.run_makers())
 
 
 class _Stretch(NamedTuple):
-    """One attempt's rows for one run. `cursor` names the file that says how far they have been sent."""
+    """One attempt's records for one run. `cursor` names the file that says how far they have been sent."""
 
     attempt: Attempt
     cursor: int | str
@@ -53,12 +53,14 @@ def sync(folder: Path | None, to: str | None, project: str | None) -> None:
         raise click.ClickException(
             f"The job in {journal[0].folder.parent} is still running, and sends by itself."
         )
+    if any(attempt.delivering() for attempt in journal):
+        click.echo("The job has ended, and its hub is still sending. Waiting for it to finish.", err=True)
+        while any(attempt.delivering() for attempt in journal):
+            time.sleep(0.2)
     if not all(os.access(attempt.folder, os.W_OK) for attempt in journal):
         raise click.ClickException("The journal is read-only, so a repeat would send it twice. Sync a copy.")
     for attempt in journal:
         merge_remainder(attempt)
-        if attempt.remainder:  # A repeat must find the same rows at the same positions.
-            attempt.remainder.save(attempt.remainder_path)
     backend = registry.backend_named(to or "")
     if not (_replay(journal, backend, project) if backend else _complete(journal)):
         raise SystemExit(1)
@@ -83,7 +85,8 @@ def _replay(journal: list[Attempt], backend: Backend, project: str | None) -> bo
     address.layout = backend.layout(address, config if "layout" in config.chosen else job.config)
     stored = backend.without_credentials(address)
     earlier = [c for c in first.copies() if registry.backend_of(c) is backend and c.options == stored.options]
-    address.layout = earlier[0].layout if earlier else address.layout
+    if earlier:  # A repeat must send the same rows, whatever the settings are now.
+        address.layout, address.volume = earlier[0].layout, earlier[0].volume
     try:
         address.run = stored.run = (
             earlier[0].run if earlier else backend.make_run(address, first.manifest().started)
@@ -101,7 +104,7 @@ def _send(stretches: list[_Stretch]) -> bool:
     """Sends the attempts of one run in turn, and says whether nothing is left."""
     last, _, address = stretches[-1]
     name = f"{address.label} {f'run {address.run}' if address.run else ''}".strip()
-    unsent = [stretch for stretch in stretches if has_unsent(*stretch)]
+    unsent = [stretch for stretch in stretches if has_unsent(stretch.attempt, stretch.cursor)]
     backend = registry.backend_of(address)
     if not backend.reopens:
         advice = f"it lived inside the job and cannot be reopened. Replay the journal with {_REPLAY}"
@@ -132,9 +135,12 @@ def _deliver(unsent: list[_Stretch], writer: Writer) -> tuple[int, str]:
     sent, console = 0, Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         for attempt, cursor, _ in unsent:
-            task = progress.add_task(f"Sending attempt {attempt.folder.name}", total=attempt.size())
+            task, share = (
+                progress.add_task(f"Sending attempt {attempt.folder.name}", total=1),
+                attempt.progress(),
+            )
             delivery = Resender(attempt, cursor, writer)
-            status = delivery.run(_PATIENCE, lambda at, task=task: progress.update(task, completed=at))  # type: ignore[misc]
+            status = delivery.run(_PATIENCE, lambda at: progress.update(task, completed=share(at)))  # noqa: B023
             sent += delivery.sent - status.dropped
             if status.error:
                 return sent, status.error

@@ -36,8 +36,7 @@ def top(folder: Path | None, once: bool, interval: float) -> None:
     watching = console.is_terminal and not once and board.attempt.running(_GIVES_UP)
     if not (watching or board.attempt.running()):
         merge_remainder(board.attempt)
-    for _ in tracked("Looking for findings", board.read_findings(), board.attempt.size()):
-        pass
+    tracked("Looking for findings", board.read_findings())
     if not console.is_terminal:
         Console(width=_UNLIMITED_WIDTH).print(board.render(None))
     elif not watching:

@@ -11,9 +11,9 @@ import msgspec
 from trackmerge.backends import registry
 from trackmerge.backends.view import View, reason
 from trackmerge.cli._journal import journal_argument, open_journal
-from trackmerge.cli._progress import digest_of
+from trackmerge.cli._progress import contents_of
 from trackmerge.model.manifest import Address, Manifest
-from trackmerge.report.digest import RunContents
+from trackmerge.report.contents import RunContents
 from trackmerge.report.html import FILE_NAME, write
 
 
@@ -34,8 +34,8 @@ def view(folder: Path | None, entity: str | None, project: str | None) -> None:
     views = [(address, found) for address in known if (found := _view_of(address, manifest, given))]
     if not views:
         raise click.ClickException(f"{run} has no MLflow or W&B run. `trackmerge report` draws its charts.")
-    digest = digest_of(attempts, thin=any(found.takes_report for _, found in views))
-    charts = digest.inventory.charts()
+    contents = contents_of(attempts, windows=any(found.takes_report for _, found in views))
+    charts = contents.inventory.charts()
     if not charts:
         raise click.ClickException(f"{run} has no values to chart.")
     failures = []
@@ -43,7 +43,7 @@ def view(folder: Path | None, entity: str | None, project: str | None) -> None:
         try:
             click.echo(f"The {address.label} charts are at {found.show(charts, [])}")
             if found.takes_report:
-                _attach_report(found, digest)
+                _attach_report(found, contents)
         except Exception as error:
             failures.append(f"{address.label} failed ({reason(error)}).")
     if failures:
@@ -59,8 +59,8 @@ def _view_of(address: Address, manifest: Manifest, options: dict[str, str]) -> V
     return backend.view(registry.writer_for(address, manifest, live=False), live=False)
 
 
-def _attach_report(view: View, digest: RunContents) -> None:
+def _attach_report(view: View, contents: RunContents) -> None:
     """The run's description links to it, and an outage may have kept it from the run."""
     with tempfile.TemporaryDirectory() as folder:
-        write(digest, path := Path(folder, FILE_NAME))
+        write(contents, path := Path(folder, FILE_NAME))
         view.attach(path, last=True)

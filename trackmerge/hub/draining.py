@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import enum
 import logging
-import time
 
-from trackmerge.delivery.progress import SinkProgress
 from trackmerge.hub.pipeline import Pipeline
-from trackmerge.hub.presenter import Presenter
+from trackmerge.model.clock import Clock
+from trackmerge.publish.delivery import Delivery
+from trackmerge.publish.presenter import Presenter
 from trackmerge.wire.messages import Drain
 
 logger = logging.getLogger(__name__)
 
 MERGING_TURN = 0.25  # After this long the hub listens again, however much is left to merge.
 _ENDING_RESERVE = 1.5  # A run that is ours is ended this long before the deadline, delivered or not.
-_DELIVERY_RESERVE = (
-    2.0  # Taking and merging end this long before the deadline, or a sixth of the time if less.
-)
+# Taking and merging end this long before the deadline, or a sixth of the time if that is less.
+_DELIVERY_RESERVE = 2.0
+_AFTER_DELIVERY = 15.0
 
 
 class Stage(enum.IntEnum):
@@ -31,15 +31,27 @@ class Stage(enum.IntEnum):
 
 
 class Draining:
-    """The hub calls `tick` in place of the pipeline's, until the stage is DONE. No call waits."""
+    """The hub calls `tick` in place of the pipeline's, until the stage is DONE. No call waits.
+
+    The deadline bounds how long rank 0 waits. When a job ends, the hub itself goes on for as long as a tracker that
+    it writes to is taking values.
+    """
 
     def __init__(
-        self, drain: Drain, pipeline: Pipeline, sinks: list[SinkProgress], presenter: Presenter, now: float
+        self,
+        drain: Drain,
+        pipeline: Pipeline,
+        sinks: list[Delivery],
+        presenter: Presenter,
+        clock: Clock,
+        now: float,
     ) -> None:
         self.drain, self.stage = drain, Stage.TAKING
+        self.continuing = False  # The job's deadline has passed, and the hub goes on without rank 0.
         self._pipeline, self._sinks, self._presenter = pipeline, sinks, presenter
-        self._began = now
-        span = max(drain.deadline - time.monotonic(), 0)
+        self._began, self._time = now, clock.monotonic
+        self._last_deadline = drain.deadline
+        span = max(drain.deadline - self._time(), 0)
         self._work_until = drain.deadline - min(_DELIVERY_RESERVE, span / 6)
         self._disk_until = drain.deadline - span / 2
         self._merged_all = False
@@ -52,27 +64,48 @@ class Draining:
         if self.stage is Stage.TAKING:
             self._take(now)
         elif self.stage > Stage.MERGING:
-            pipeline.tick(now, until=time.monotonic() + MERGING_TURN)
+            pipeline.tick(now, until=self._time() + MERGING_TURN)
         if self.stage is Stage.MERGING:
-            pipeline.tick(now, everything=True, until=time.monotonic() + MERGING_TURN)
+            pipeline.tick(now, everything=True, until=self._time() + MERGING_TURN)
             self._merged_all = pipeline.merger.idle
-            if self._merged_all or time.monotonic() > self._work_until:
+            if self._merged_all or (self._time() > self._work_until and not self._can_merge_on()):
                 self.stage = Stage.STORING
         if self.stage is Stage.STORING and not (
-            pipeline.journal.holding_on and time.monotonic() < self._disk_until
+            pipeline.journal.awaits_disk and self._time() < self._disk_until
         ):
             self._publish()
         if self.stage is Stage.DELIVERING:
             self._deliver(orphaned)
+        if (
+            self.stage < Stage.DONE
+            and self.drain.outcome
+            and self._time() >= self.drain.deadline
+            and not self.continuing
+        ):
+            self._continue_alone()
+
+    def _can_merge_on(self) -> bool:
+        """A sink that needs rank 0 must get what there is before the deadline. Others can wait for the rest."""
+        return bool(self.drain.outcome and self._sinks) and all(sink.responsive for sink in self._sinks)
+
+    def _continue_alone(self) -> None:
+        self.continuing = True
+        for sink in self._sinks:
+            if sink.responsive:
+                sink.say_continuing()
+            elif sink.needs_rank_zero:
+                sink.close()
+                if sink.writer:
+                    self._presenter.withdraw(sink.writer)
 
     def _take(self, now: float) -> None:
         pipeline = self._pipeline
         # Merging can be done later, but a rank that has exited can hand over nothing.
         busy = pipeline.roster.handing_over(now)
-        pipeline.tick(now, until=0.0 if busy and not pipeline.full else time.monotonic() + MERGING_TURN)
-        if busy and time.monotonic() < self._work_until:
+        pipeline.tick(now, until=0.0 if busy and not pipeline.full else self._time() + MERGING_TURN)
+        if busy and self._time() < self._work_until:
             return
-        if time.monotonic() >= self.drain.wait_until or self._ranks_are_done():
+        if self._time() >= self.drain.wait_until or self._ranks_are_done():
             self.stage = Stage.MERGING
             pipeline.take_spools(range(len(pipeline.roster.ranks)))
             if self.drain.outcome == "finished" and self.drain.all_expected:
@@ -103,7 +136,7 @@ class Draining:
 
     def _publish(self) -> None:
         self.stage = Stage.DELIVERING
-        self._pipeline.rows.serves_unwritten |= self._pipeline.journal.holding_on
+        self._pipeline.records.serves_unwritten |= self._pipeline.journal.awaits_disk
         if self.drain.outcome:
             self._pipeline.end()
         self._pipeline.save_status()
@@ -112,22 +145,32 @@ class Draining:
 
     def _deliver(self, orphaned: bool) -> None:
         drain = self.drain
-        left = drain.deadline - time.monotonic()
+        left = drain.deadline - self._time()
         sinks = self._sinks if drain.release is None else self._sinks[drain.release :][:1]
         for sink in sinks:
             if drain.outcome and (orphaned or sink.status.severed):
                 self._abandon(sink)
         done = all(sink.settled for sink in sinks)
         if drain.outcome or drain.release is not None:
-            done &= self._presenter.finish(drain.deadline)
+            # The report says what is folded, so it waits for the journal's last pass.
+            done &= (not drain.outcome or self._pipeline.upkeep.finish()) and self._presenter.finish(
+                drain.deadline
+            )
         if drain.outcome and (done or left < _ENDING_RESERVE):
             done &= all([sink.end(drain.outcome) for sink in sinks])  # noqa: C419
         # A sink may just have refused a value, and that count has yet to be published.
         done &= self._pipeline.refused_by_sinks == sum(sink.status.dropped for sink in self._sinks)
-        if done or left <= 0:
+        if drain.outcome and any(sink.responsive and not sink.settled for sink in sinks):
+            # Once the values are through, the report and the end of the run get a little time too.
+            self._last_deadline = max(self._time() + _AFTER_DELIVERY * self.continuing, drain.deadline)
+        elif (
+            done
+            or self._time() >= self._last_deadline
+            or (left <= 0 and not any(sink.responsive for sink in sinks))
+        ):
             self._finish()
 
-    def _abandon(self, sink: SinkProgress) -> None:
+    def _abandon(self, sink: Delivery) -> None:
         sink.orphan()
         if sink.writer and sink.needs_rank_zero:
             self._presenter.withdraw(sink.writer)

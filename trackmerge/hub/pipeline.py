@@ -1,4 +1,4 @@
-"""From frames to the journal's rows. A new pipeline on an old folder carries on where the last one stopped."""
+"""From frames to the journal. A new pipeline on an old folder carries on where the last one stopped."""
 
 from __future__ import annotations
 
@@ -9,56 +9,73 @@ import math
 import os
 import shlex
 import socket
-import time
 from collections import deque
 from collections.abc import Container
+from typing import NamedTuple
 
-from trackmerge.hub.recovery import RECENT_BYTES, recover, take_stored
+from trackmerge.hub.recovery import recover, take_stored
 from trackmerge.journal import spool
 from trackmerge.journal.attempt import Attempt, Status
-from trackmerge.journal.entries import Head
 from trackmerge.journal.framelog import Checkpoint
+from trackmerge.journal.upkeep import Upkeep
 from trackmerge.journal.writer import JournalWriter
+from trackmerge.model.clock import Clock
 from trackmerge.model.frames import Frame
 from trackmerge.model.manifest import Manifest
-from trackmerge.model.records import CELL, Outcome, Points
+from trackmerge.model.records import CELL, Outcome, Record
 from trackmerge.wire.messages import Ack
 
 logger = logging.getLogger(__name__)
 
-_SEGMENT_BYTES = 32 * 2**20
-_SEGMENT_SECONDS = 30.0
-_MOST_HISTORY_BYTES = 512 * 2**20
+_FRAME_FILE_BYTES = 32 * 2**20
+_FRAME_FILE_SECONDS = 30.0
+# Of the records before a checkpoint, a new hub restores at least and at most so much, for late values.
+_LEAST_HISTORY_BYTES, _MOST_HISTORY_BYTES = 4 * 2**20, 256 * 2**20
 _INBOX_BYTES = 64 * 2**20  # Past it, further values wait in the ranks.
 _INBOX_BYTES_AT_CLOSE = 512 * 2**20
+_POSITIONS_PER_SECOND = 1_000_000  # More records than any hub can append.
+
+
+class _Mark(NamedTuple):
+    """Where the records stood at a checkpoint."""
+
+    position: int
+    appended_bytes: int
+    now: float
 
 
 class Pipeline:
-    """Journals each frame, merges it, and appends the resulting rows and findings to the journal.
+    """Journals each frame, merges it, and appends the resulting points and findings to the journal.
 
-    `now` is the hub's own clock, in seconds from any start. Only the constructor raises `OSError`, and then it has
+    `now` is the hub's running time, in seconds from any start. Only the constructor raises `OSError`, and then it has
     changed nothing.
     """
 
-    def __init__(self, attempt: Attempt, manifest: Manifest, now: float) -> None:
-        self._publisher, self._before, left = recover(attempt, manifest, self._append, now)
-        self.roster, self.merger = self._publisher.roster, self._publisher.merger
-        self.journal = JournalWriter(attempt, manifest.config.max_journal_size, left, now)
-        self.rows = self.journal.rows
+    def __init__(self, attempt: Attempt, manifest: Manifest, clock: Clock, now: float) -> None:
+        config = manifest.config
+        self._ingest, left = recover(attempt, manifest, self._append, clock, now)
+        self._before = left.checkpoint
+        self.roster, self.merger = self._ingest.roster, self._ingest.merger
+        # A sink may have had records that died with the last hub, so this one's positions lie beyond all of those.
+        first = round((clock.wall() - manifest.started) * _POSITIONS_PER_SECOND)
+        self.journal = JournalWriter(attempt, config.max_journal_size, left, first, now)
+        self.records = self.journal.records
+        self.upkeep = Upkeep(attempt, config, self.records)
         self.refused_by_sinks = 0
         self.closing = False  # The ranks are about to exit, so what they hold is safer here.
         self.unmerged = 0  # Values that were left in the frames at the end.
-        self._attempt, self._now = attempt, now
+        self._attempt, self._clock, self._now = attempt, clock, now
+        self._frame_file_bytes = min(_FRAME_FILE_BYTES, config.max_journal_size // 16)
         self._ended = False
-        self._keeps_frames = True
         self._answers: list[tuple[Ack, Frame, bool]] = []  # Since the last commit, with whether each was new.
         self._first_unstored: dict[int, int] = {}  # By rank.
         self._unstored = self._abandoned = 0  # Values.
-        self._counts_when_stored = (0, 0)  # The row log's `dropped` and `missing`.
+        self._counts_when_stored = (0, 0)  # The record log's `dropped` and `missing`.
         self._hole_written = -math.inf
-        self._recent: deque[int] = deque([0], maxlen=2)
-        start = self._before.position - self._before.history
-        self._history_starts = deque([(start if start <= left.sound else 0, now)])
+        self._recent: deque[int] = deque([left.checkpoint.position], maxlen=2)
+        self._marks = deque(
+            [_Mark(left.checkpoint.position - left.checkpoint.history, -left.history_bytes, now)]
+        )
         self._rotate(now)
 
     @property
@@ -77,9 +94,9 @@ class Pipeline:
                 return Ack(frame.sequence, lacking=lacking)
             if self.full and frame.finished and frame.sequence > rank.sequence:
                 return None
-        if (new := self._publisher.take(frame, now)) and self._keeps_frames:
+        if new := self._ingest.take(frame, now):
             self.journal.frames.append(data)
-        ack = Ack(frame.sequence, time.time(), self.roster.samples_host(number))
+        ack = Ack(frame.sequence, self._clock.wall(), self.roster.samples_host(number))
         if frame.sequence == 1:
             ack.folder = os.fsencode(self._attempt.folder.absolute())
         self._answers.append((ack, frame, new))
@@ -89,13 +106,13 @@ class Pipeline:
         """Writes what waits. If that fails, the answers since the last call say which frames are not stored."""
         self.journal.commit(self._now)
         answers, self._answers = self._answers, []
-        if self.journal.frames.complete or not self._keeps_frames:
+        if self.journal.frames.complete:
             self._first_unstored.clear()
             self._unstored = 0
             if not self.journal.error:
-                if self.rows.on_disk and self.rows.missing > self._counts_when_stored[1]:
+                if self.records.on_disk and self.records.missing > self._counts_when_stored[1]:
                     self._hole_written = self._now
-                self._counts_when_stored = self.rows.dropped, self.rows.missing
+                self._counts_when_stored = self.records.dropped, self.records.missing
             return
         for ack, frame, new in answers:
             if new:
@@ -115,21 +132,27 @@ class Pipeline:
         with contextlib.suppress(OSError):
             paths = [path for rank, path in spool.spools(self._attempt.folder).items() if rank in ranks]
             for data in itertools.chain.from_iterable(map(spool.read, paths)):
-                if take_stored(self._publisher, data, self._now) and self._keeps_frames:
+                if take_stored(self._ingest, data, self._now):
                     self.journal.frames.append(data)
 
     def tick(self, now: float, *, everything: bool = False, until: float = math.inf) -> None:
-        """Merges until `until` on `time.monotonic`, and not at all if that is past."""
+        """Merges until `until` on the monotonic clock, and not at all if that is past."""
         self._now = now
         self.roster.expire(now)
-        if time.monotonic() < until and not self._ended:
-            self._publisher.merge(now, everything=everything, until=until)
+        if self._clock.monotonic() < until and not self._ended:
+            self._ingest.merge(now, everything=everything, until=until)
         self._review(closing=self._ended or (everything and self.merger.idle))
-        due = self.journal.frames.size > _SEGMENT_BYTES or now - self._rotated > _SEGMENT_SECONDS
-        # Only a checkpoint from after a hole in the rows has its count, so the earlier ones must go soon.
+        due = self.journal.frames.size > self._frame_file_bytes or now - self._rotated > _FRAME_FILE_SECONDS
+        # Only a checkpoint from after a hole in the records has its count, so the earlier ones must go soon.
         due |= self._rotated < min(self._hole_written + 1, now)
         if due and not self._ended:
             self._rotate(now)
+        self.upkeep.needed_from = self.journal.frames.replayed_from
+
+    def note_readers(self, owed_from: list[int]) -> None:
+        """Takes the first position that each sink may still need."""
+        self.upkeep.untaken_from = min(owed_from, default=math.inf)
+        self.records.read_up_to = min([*owed_from, self.upkeep.position])
 
     def end(self) -> None:
         """No more is merged, and the disk gets no more time. Says what that leaves undone."""
@@ -137,20 +160,24 @@ class Pipeline:
             return
         self._ended = True
         self._review(closing=True)
-        self._publisher.end()
         if self.journal.error:
             self._abandon_journal()
-        elif self._keeps_frames:
-            self.unmerged = self.merger.unmerged()
         else:
-            self._abandoned = self.merger.unmerged()
+            self.unmerged = self.merger.unmerged()
         self._review(closing=True)
         self._report_gaps()
+        if (
+            self.merger.idle and not self.journal.given_up
+        ):  # The frames go, so that their records can be folded.
+            self._rotate(self._now, settled=self._now + 1)
+            self.upkeep.needed_from = self.journal.frames.replayed_from
 
-    def save_status(self, outcome: Outcome | None = None) -> bool:
+    def save_status(self, outcome: Outcome | None = None, *, delivering: bool = False) -> bool:
         ranks = [rank.status for rank in self.roster.ranks]
-        status = Status(time.time(), socket.gethostname(), os.getpid(), ranks, self._recent[0], outcome)
-        status.ration, status.missing, status.unmerged = self._publisher.ration, self.missing, self.unmerged
+        status = Status(
+            self._clock.wall(), socket.gethostname(), os.getpid(), ranks, self._recent[0], outcome
+        )
+        status.delivering, status.missing, status.unmerged = delivering, self.missing, self.unmerged
         return self._attempt.save_status(status)
 
     def close(self, outcome: Outcome) -> bool:
@@ -162,28 +189,27 @@ class Pipeline:
     @property
     def missing(self) -> int:
         """Values that reached a hub, but that the journal lacks."""
-        return self._before.missing + self.roster.missing + self.rows.missing + self._abandoned
+        return self._before.missing + self.roster.missing + self.records.missing + self._abandoned
 
-    def _append(self, head: Head, points: Points, repeated: int) -> None:
-        self.rows.append(head, points, repeated)
+    def _append(self, record: Record) -> None:
+        self.records.append(record)
         self.journal.commit(self._now)
 
     def _review(self, *, closing: bool) -> None:
-        elsewhere = self._before.dropped + self.rows.dropped + self._abandoned + self.refused_by_sinks
-        self._publisher.review(self._now, elsewhere, closing=closing)
+        elsewhere = self._before.dropped + self.records.dropped + self._abandoned + self.refused_by_sinks
+        self._ingest.review(self._now, elsewhere, closing=closing)
         self.commit()
 
     def _abandon_journal(self) -> None:
         """The frames that are on disk stay there, so the gap is all that came after them."""
         self.journal.give_up()
-        if self._keeps_frames:
-            self.rows.dropped, self.rows.missing = self._counts_when_stored
-            self._abandoned = self._unstored
+        self.records.dropped, self.records.missing = self._counts_when_stored
+        self._abandoned = self._unstored
 
     def _report_gaps(self) -> None:
         folder = shlex.quote(str(self._attempt.folder.parent))
         if self.missing:
-            reason = self.journal.error or ("it was full" if not self.rows.on_disk else "its disk had failed")
+            reason = self.journal.error or "its disk had failed"
             logger.warning(
                 "trackmerge: %s values are missing from the journal %s (%s), so the report and `trackmerge export` "
                 "lack them.",
@@ -191,7 +217,7 @@ class Pipeline:
                 folder,
                 reason,
             )
-        if self._keeps_frames and (unmerged := self.merger.unmerged()):
+        if unmerged := self.merger.unmerged():
             logger.warning(
                 "trackmerge: the close timeout ended before %s values were merged, so the tracker lacks them. %s"
                 "are in the journal, where `trackmerge report` and `export` find them. Send them with: "
@@ -201,33 +227,31 @@ class Pipeline:
                 folder,
             )
 
-    def _rotate(self, now: float) -> None:
+    def _rotate(self, now: float, settled: float | None = None) -> None:
+        """Begins a new file of frames with a checkpoint, and removes those whose frames came before `settled`."""
+        records = self.records
         self._rotated = now
-        self._recent.append(self.rows.end)
-        # With the rows no longer stored, replayed frames would only repeat what the sinks have had.
-        self._keeps_frames = self.rows.on_disk
-        position = self.rows.end if self.rows.on_disk else self.rows.stored
+        self._recent.append(records.end)
         checkpoint = Checkpoint(
-            position,
+            records.end,
             self.merger.dump_visits(),
-            self._publisher.findings,
-            self._before.dropped + self._publisher.dropped + self.rows.dropped,
-            self._history(position, now),
+            self._ingest.findings,
+            self._before.dropped + self._ingest.dropped + records.dropped,
+            records.end - self._history_start(now),
             receipts=self.roster.receipts(),
             missing=self.missing,
+            points=records.points,
         )
-        self.journal.rotate(
-            checkpoint, min(self.merger.settled(), now) if self.rows.on_disk else now + 1, now
-        )
+        self.journal.rotate(checkpoint, min(self.merger.settled(), now) if settled is None else settled, now)
 
-    def _history(self, end: int, now: float) -> int:
-        """The size of the last rows that a new hub should read, from the start of a block."""
-        starts = self._history_starts
-        if starts[-1][0] != end:
-            starts.append((end, now))
+    def _history_start(self, now: float) -> int:
+        """The position from which a new hub should restore the points, so that late values can correct them."""
+        marks, size = self._marks, self.records.appended_bytes
+        if marks[-1].position != self.records.end:
+            marks.append(_Mark(self.records.end, size, now))
         overdue = min(self.roster.caught_up(), now) - self.merger.lag_allowed
-        while len(starts) > 1 and not (
-            0 <= end - starts[0][0] <= (RECENT_BYTES if starts[1][1] < overdue else _MOST_HISTORY_BYTES)
+        while len(marks) > 1 and size - marks[0].appended_bytes > (
+            _LEAST_HISTORY_BYTES if marks[1].now < overdue else _MOST_HISTORY_BYTES
         ):
-            starts.popleft()
-        return end - starts[0][0]
+            marks.popleft()
+        return marks[0].position

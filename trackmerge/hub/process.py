@@ -14,6 +14,7 @@ import traceback
 
 from trackmerge.hub.server import Hub
 from trackmerge.model import notices
+from trackmerge.model.clock import Clock
 from trackmerge.model.redaction import brief
 from trackmerge.wire import resources
 from trackmerge.wire.launch import Launch, Life
@@ -31,7 +32,7 @@ def main() -> None:
     try:
         launch = Launch.decode(sys.stdin.buffer.read())
         notices.log_to_stderr(logging.WARNING if launch.manifest.config.quiet else logging.INFO)
-        hub = Hub(launch)
+        hub = Hub(launch, Clock())
         # Each frame is a dozen objects that are gone a turn later, and no cycle. Collecting often would only cost.
         gc.freeze()
         gc.set_threshold(100_000)

@@ -5,116 +5,103 @@ from __future__ import annotations
 import contextlib
 import itertools
 import socket
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
-from trackmerge.hub.publisher import Emit, Publisher
-from trackmerge.journal import blocks, entries, files, framelog, spool, version1
-from trackmerge.journal.attempt import Attempt, attempts
-from trackmerge.journal.blocks import Block, Damage
-from trackmerge.journal.entries import Head
+from trackmerge.hub.ingest import Ingest
+from trackmerge.journal import codec, files, framelog, legacy, recordlog, spool
+from trackmerge.journal.attempt import Attempt, Remainder
 from trackmerge.journal.framelog import Checkpoint
-from trackmerge.journal.remainder import Remainder, Source
 from trackmerge.journal.writer import Inheritance
+from trackmerge.model.clock import Clock
 from trackmerge.model.frames import Frame
-from trackmerge.model.manifest import Manifest, Ration
-from trackmerge.model.records import Points
+from trackmerge.model.manifest import Manifest
+from trackmerge.model.records import Record
 from trackmerge.wire import messages
 from trackmerge.wire.messages import Refused
 
-RECENT_BYTES = 8 * 2**20  # Of the rows before a checkpoint, at least so many are restored for late values.
+_REMAINDER_START = 2**62  # Beyond the position of any stored record.
 
 
-class Recovered(NamedTuple):
-    """A publisher in the state of the last one, with the frames that it had taken waiting to be merged again."""
+def recover(
+    attempt: Attempt, manifest: Manifest, emit: Callable[[Record], None], clock: Clock, now: float
+) -> tuple[Ingest, Inheritance]:
+    """Gives an `Ingest` in the state of the last one, with the frames that it had taken waiting to be merged again.
 
-    publisher: Publisher
-    checkpoint: Checkpoint
-    left: Inheritance
-
-
-def recover(attempt: Attempt, manifest: Manifest, emit: Emit, now: float) -> Recovered:
-    """An `OSError` says nothing about the journal, so the caller tries again."""
-    status, segments = attempt.status(), framelog.segments(attempt.folder)
-    checkpoint, frames = framelog.replay(segments)
-    publisher = Publisher(manifest, _ration_so_far(attempt), emit, now)
+    An `OSError` says nothing about the journal, so the caller tries again.
+    """
+    status, paths = attempt.status(), framelog.segments(attempt.folder)
+    checkpoint, frames = framelog.replay(paths)
+    ingest = Ingest(manifest, emit, clock, now)
     if checkpoint.version == 1:
-        publisher.keys.upgrade = lambda listed: list(map(version1.upgrade_key, listed))
-    publisher.merger.load_visits(
-        [(publisher.keys.upgrade([key])[0], visits) for key, visits in checkpoint.visits]
-    )
-    publisher.findings += checkpoint.findings
-    size = files.size(attempt.rows_path)
-    sound = _restore(attempt, publisher, checkpoint, size, now)
-    publisher.resume()
-    publisher.roster.name_first_node(status.host or socket.gethostname())
-    publisher.roster.recall(status.ranks, checkpoint.receipts)
+        ingest.keys.upgrade = lambda listed: list(map(legacy.upgrade_key, listed))
+    ingest.merger.load_visits([(ingest.keys.upgrade([key])[0], visits) for key, visits in checkpoint.visits])
+    ingest.findings += checkpoint.findings
+    # A hub that has closed leaves no checkpoint, and nothing but its last records matters then.
+    start = checkpoint.position - checkpoint.history if paths else status.recent
+    left = _restore(attempt, ingest, paths, checkpoint, start, now)
+    ingest.resume()
+    ingest.roster.name_first_node(status.host or socket.gethostname())
+    ingest.roster.recall(status.ranks, checkpoint.receipts)
     for data in frames:
-        take_stored(publisher, data, now)
-    return Recovered(publisher, checkpoint, Inheritance(segments, size, sound))
+        take_stored(ingest, data, now)
+    return ingest, left
 
 
-def take_stored(publisher: Publisher, data: bytes, now: float) -> bool:
+def take_stored(ingest: Ingest, data: bytes, now: float) -> bool:
     """Says whether it was a frame, and a new one."""
     with contextlib.suppress(Refused):
-        return isinstance(frame := messages.decode(data), Frame) and publisher.take(frame, now)
+        return isinstance(frame := messages.decode(data), Frame) and ingest.take(frame, now)
     return False
 
 
 def merge_remainder(attempt: Attempt) -> None:
-    """Lets `attempt` be read with the values that its hub had received, but not published."""
-    if not (segments := framelog.segments(attempt.folder)):
+    """Lets `attempt` be read with the values that its hub had received, but not published.
+
+    The same files always give the same remainder, so `trackmerge sync` can be repeated.
+    """
+    if not (paths := framelog.segments(attempt.folder)):
         return
     spools = list(spool.spools(attempt.folder).values())
-    sizes = {path.name: files.size(path) for path in (attempt.rows_path, *segments, *spools)}
-    attempt.remainder = Remainder.load(attempt.remainder_path, sizes) or _replay(attempt, sizes, spools)
+    sizes = {path.name: files.size(path) for path in (attempt.old_rows.path, *paths, *spools)}
+    if synced := attempt.old_rows.synced_remainder(sizes):
+        source, records, checksum = synced
+        attempt.remainder = Remainder(
+            records, source.start, source.start, checksum, source.missing, source.steps
+        )
+    else:
+        attempt.remainder = _replay(attempt, spools)
 
 
-def _replay(attempt: Attempt, sizes: dict[str, int], spools: list[Path]) -> Remainder:
-    def emit(head: Head, points: Points, repeated: int) -> None:
-        remainder.append(entries.encode_head(head), entries.encode_points(points, detail=True))
-
-    publisher, checkpoint, left = recover(attempt, attempt.manifest(), emit, 0.0)
+def _replay(attempt: Attempt, spools: list[Path]) -> Remainder:
+    manifest, clock = attempt.manifest(), Clock()
+    ended = attempt.status().time or manifest.started
+    clock.wall = lambda: ended
+    records: list[Record] = []
+    ingest, left = recover(attempt, manifest, records.append, clock, 0.0)
     for data in itertools.chain.from_iterable(map(spool.read, spools)):
-        take_stored(publisher, data, 0.0)
-    if left.sound < left.size:
-        attempt.report_damage(left.sound)
-    steps = [rank.status.step for rank in publisher.roster.ranks]
-    missing = checkpoint.missing + publisher.roster.missing
-    remainder = Remainder(Source(sizes, max(left.sound, len(blocks.PREAMBLE)), missing, steps))
-    publisher.merge(0.0, everything=True)
-    publisher.review(0.0, checkpoint.dropped, closing=True)
-    return remainder
+        take_stored(ingest, data, 0.0)
+    steps = [rank.status.step for rank in ingest.roster.ranks]
+    missing = left.checkpoint.missing + ingest.roster.missing
+    ingest.merge(0.0, everything=True)
+    ingest.review(0.0, left.checkpoint.dropped, closing=True)
+    points, checksum = left.points, zlib.crc32(str(left.end).encode())
+    for end, record in enumerate(records, _REMAINDER_START + 1):
+        record.end, record.points_before = end, points
+        points += record.points.curve_points
+        checksum = zlib.crc32(codec.encode(record)[1], checksum)
+    return Remainder(records, left.end, _REMAINDER_START, checksum, missing, steps)
 
 
-def _restore(attempt: Attempt, publisher: Publisher, checkpoint: Checkpoint, size: int, now: float) -> int:
-    """Takes back what was published. Returns how much of the rows file is sound."""
-    mark, start = checkpoint.position, checkpoint.position - checkpoint.history
-    if size < mark:  # The file has lost its end.
-        start = start if start < size else 0
-        stretches = [(start, size)]
-    else:  # Damage before the checkpoint must not cost the rows after it.
-        stretches = [(start, mark), (mark, size)]
-    for sound, stop in stretches:
-        for block, head, points in _decoded(attempt, sound, stop, mark - RECENT_BYTES):
-            if head:
-                publisher.recall(head, visited=block.end <= mark)
-            publisher.merger.restore(points, now, visited=block.end <= mark)
-            sound = block.end
-    return sound
-
-
-def _decoded(
-    attempt: Attempt, start: int, stop: int, heads_from: int
-) -> Iterator[tuple[Block, Head | None, Points]]:
-    with contextlib.suppress(Damage, *entries.UNREADABLE):
-        for block in blocks.scan(attempt.rows_path, start, stop):
-            head = entries.decode_head(block.head) if block.head and block.end > heads_from else None
-            yield block, head, entries.decode_points(block.tail)
-
-
-def _ration_so_far(attempt: Attempt) -> Ration:
-    """As the last hub of this run left it."""
-    known = (each.status().ration for each in reversed(attempts(attempt.folder.parent)))
-    return next(filter(None, known), Ration())
+def _restore(
+    attempt: Attempt, ingest: Ingest, paths: list[Path], checkpoint: Checkpoint, start: int, now: float
+) -> Inheritance:
+    """Takes back what was published from `start` on."""
+    end, points, size = start, checkpoint.points, 0
+    for record in attempt.stored_records(start):
+        ingest.restore(record, now, visited=record.end <= checkpoint.position)
+        end, size = record.end, size + record.size
+        if record.sent is None:
+            points = max(points, record.points_before + record.points.curve_points)
+    return Inheritance(paths, checkpoint, end, points, size, recordlog.torn_end(attempt.folder))

@@ -13,17 +13,18 @@ from typing import TypeVar
 import msgspec
 
 from trackmerge.backends import registry
-from trackmerge.delivery.progress import SinkProgress
 from trackmerge.hub.draining import MERGING_TURN, Draining, Stage
 from trackmerge.hub.pipeline import Pipeline
-from trackmerge.hub.presenter import Presenter
 from trackmerge.journal import files
 from trackmerge.journal.attempt import HEARTBEAT, Attempt, attempts
 from trackmerge.journal.blocks import JournalError
+from trackmerge.model.clock import Clock
 from trackmerge.model.frames import Frame, Origin
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
 from trackmerge.model.records import Outcome
+from trackmerge.publish.delivery import Delivery
+from trackmerge.publish.presenter import Presenter
 from trackmerge.wire import messages, sockets
 from trackmerge.wire.launch import Launch
 from trackmerge.wire.messages import Ack, Configure, Drain, Fetch, Fetched, Progress, Refused, Reply
@@ -37,13 +38,15 @@ _RECONNECT_GRACE = 10.0  # How long a rank has to find a restarted hub.
 _FIRST_FRAMES = 1.5  # Frames that were queued while the hub loaded arrive within this time.
 _ORPHAN_WAIT = 5.0
 _LAST_SAVES = 1.0
+_LAST_ANSWERS = 2.0  # For this long after its deadline, rank 0 may still be asking.
 _MAX_REFUSALS_SAID = 5
 
 
 class Hub:
     """One thread does it all, so once it runs nothing here may wait."""
 
-    def __init__(self, launch: Launch) -> None:
+    def __init__(self, launch: Launch, clock: Clock) -> None:
+        self._clock = clock
         self._router = sockets.Router(launch.endpoint, launch.descriptor, launch.secret)
         self._parent, self._manifest = launch.parent, launch.manifest
         attempt = self._attempt = Attempt(Path(launch.folder))
@@ -51,16 +54,20 @@ class Hub:
         self._now = self._status_saved = 0.0
         self._manifest_saved = False
         self._patiently(self._introduce)
-        self._pipeline = self._patiently(lambda: Pipeline(attempt, self._manifest, self._now))
+        self._pipeline = self._patiently(lambda: Pipeline(attempt, self._manifest, clock, self._now))
         self._save_status()
         self._sinks = [
             self._patiently(
-                functools.partial(SinkProgress, number, attempt, self._manifest, self._pipeline.rows)
+                functools.partial(
+                    Delivery, number, attempt, self._manifest, self._pipeline.records, self._clock
+                )
             )
             for number in range(len(self._manifest.sinks))
         ]
         writers = [sink.writer for sink in self._sinks if sink.writer]
-        self._presenter = Presenter(attempt, self._manifest, writers)
+        self._presenter = Presenter(attempt, self._manifest, self._pipeline.upkeep, writers)
+        self._note_readers()
+        self._pipeline.upkeep.start()
         # In a large job, waking for each frame would cost more than the frame does.
         self._gathering = min(self._manifest.world_size / 10_000, 0.08)
         # Much of a turn's work is for each rank, whether or not it has sent anything since.
@@ -68,7 +75,7 @@ class Hub:
         self._routes: dict[int, bytes] = {}
         self._draining: Draining | None = None  # The latest.
         self._orphaned = self._told_done = False
-        self._clock_read = time.monotonic()
+        self._clock_read = self._clock.monotonic()
 
     @property
     def _drain(self) -> Drain | None:
@@ -79,6 +86,11 @@ class Hub:
         return self._draining is not None and self._draining.stage is Stage.DONE
 
     @property
+    def _continuing(self) -> bool:
+        """Rank 0 need wait no longer, and the hub is still at work."""
+        return self._draining is not None and self._draining.continuing and not self._done
+
+    @property
     def _ended(self) -> bool:
         """The job is over, and no frame is taken any more."""
         return bool(self._draining and self._draining.drain.outcome and self._draining.stage > Stage.TAKING)
@@ -87,7 +99,15 @@ class Hub:
         while not self._over():
             draining = self._drain is not None and not self._done
             hurried = draining or self._ended or self._pipeline.merger.behind
-            self._receive(time.monotonic() + (_HURRIED_TICK if hurried else self._turn))
+            if (
+                self._continuing
+                and self._drain
+                and self._clock.monotonic() > self._drain.deadline + _LAST_ANSWERS
+            ):
+                self._router.close()  # The job's next attempt may want the same port.
+                time.sleep(_HURRIED_TICK)
+            else:
+                self._receive(self._clock.monotonic() + (_HURRIED_TICK if hurried else self._turn))
             self._tick()
 
     def _patiently(self, read: Callable[[], T]) -> T:
@@ -126,20 +146,20 @@ class Hub:
         self._status_saved = self._now
         if not self._manifest_saved:
             self._save_manifest()
-        return self._pipeline.save_status(outcome) and self._manifest_saved
+        return self._pipeline.save_status(outcome, delivering=self._continuing) and self._manifest_saved
 
     def _over(self) -> bool:
         drain = self._drain
-        waiting = drain is not None and time.monotonic() < drain.deadline and not self._orphaned
+        waiting = drain is not None and self._clock.monotonic() < drain.deadline and not self._orphaned
         return self._ended and self._done and (self._told_done or not waiting)
 
     def _read_clock(self) -> None:
         # If the hub was stopped, that time does not count as silence of the ranks.
-        read = time.monotonic()
+        read = self._clock.monotonic()
         self._now, self._clock_read = self._now + min(read - self._clock_read, 1.0), read
 
     def _receive(self, until: float) -> None:
-        while (left := until - time.monotonic()) > 0 and self._router.wait(left):
+        while (left := until - self._clock.monotonic()) > 0 and self._router.wait(left):
             self._read_clock()
             replies = []
             for envelope, data in self._router.receive(_BATCH):
@@ -175,8 +195,9 @@ class Hub:
             return Progress()
         if message != self._drain and not (self._drain and self._drain.outcome):
             self._begin(message)
-        self._told_done = self._done
-        return Progress(self._done, [number for number, sink in enumerate(self._sinks) if sink.ended])
+        self._told_done = self._done or self._continuing
+        ended = [number for number, sink in enumerate(self._sinks) if sink.ended]
+        return Progress(self._told_done, ended, self._continuing)
 
     def _stand_beside(self, address: Address) -> None:
         """The first run that any rank tells of in each tracker gets ours beside it, with all that came before."""
@@ -185,7 +206,9 @@ class Hub:
             return
         sinks.append(backend.with_credentials(address))
         try:
-            sink = SinkProgress(len(self._sinks), self._attempt, self._manifest, self._pipeline.rows)
+            sink = Delivery(
+                len(self._sinks), self._attempt, self._manifest, self._pipeline.records, self._clock
+            )
         except OSError:  # The rank's next frame tells of it again.
             sinks.pop()
             return
@@ -211,26 +234,29 @@ class Hub:
         self._watch_parent()
         pipeline = self._pipeline
         pipeline.refused_by_sinks = sum(sink.status.dropped for sink in self._sinks)
-        pipeline.rows.delivered = min(
-            (sink.status.position for sink in self._sinks), default=pipeline.rows.end
-        )
+        self._note_readers()
         if not self._ended:
             self._find_lost()
         if self._draining and not self._done:
             self._advance(self._draining)
         else:
-            pipeline.tick(self._now, until=time.monotonic() + MERGING_TURN)
+            pipeline.tick(self._now, until=self._clock.monotonic() + MERGING_TURN)
         if self._now - self._status_saved > HEARTBEAT and not (self._ended and self._done):
-            self._save_status()
+            self._save_status(self._drain.outcome if self._drain and self._continuing else None)
+
+    def _note_readers(self) -> None:
+        self._pipeline.note_readers([sink.owed_from for sink in self._sinks if not sink.cursor.released])
 
     def _advance(self, draining: Draining) -> None:
-        was_open, drain = not self._ended, draining.drain
+        was_open, was_continuing, drain = not self._ended, self._continuing, draining.drain
         draining.tick(self._now, orphaned=self._orphaned)
         if self._ended and was_open:
             for rank, route in self._routes.items():
                 self._router.send([route], Ack(self._pipeline.roster.ranks[rank].sequence, ended=True))
+        if self._continuing and not was_continuing:
+            self._save_status(drain.outcome)
         if drain.outcome and self._done:
-            self._save_ending(drain.outcome, min(drain.deadline, time.monotonic() + _LAST_SAVES))
+            self._save_ending(drain.outcome, min(drain.deadline, self._clock.monotonic() + _LAST_SAVES))
 
     def _find_lost(self) -> None:
         if lost := [rank for rank in self._pipeline.roster.quiet(self._now) if self._is_gone(rank)]:
@@ -241,21 +267,21 @@ class Hub:
         return not self._router.send([route], Ack()) if route else self._now > _RECONNECT_GRACE
 
     def _watch_parent(self) -> None:
-        if self._orphaned or os.getppid() == self._parent:
+        if self._orphaned or self._continuing or os.getppid() == self._parent:
             return
         self._orphaned = True
-        self._pipeline.roster.ranks[0].status.died = time.time()
+        self._pipeline.roster.ranks[0].status.died = self._clock.wall()
         self._pipeline.lose(0)
         if self._drain is None or self._drain.outcome is None:
-            now, timeout = time.monotonic(), self._manifest.config.close_timeout
+            now, timeout = self._clock.monotonic(), self._manifest.config.close_timeout
             self._begin(Drain(now + min(timeout / 3, _ORPHAN_WAIT), now + timeout * 0.9, "killed"))
 
     def _begin(self, drain: Drain) -> None:
-        self._draining = Draining(drain, self._pipeline, self._sinks, self._presenter, self._now)
+        self._draining = Draining(drain, self._pipeline, self._sinks, self._presenter, self._clock, self._now)
 
     def _save_ending(self, outcome: Outcome, deadline: float) -> None:
         """Without the outcome and the cursors, `trackmerge sync` would repeat rows and end the run as killed."""
         while not all([self._save_status(outcome), *(sink.save() for sink in self._sinks)]):
-            if self._pipeline.journal.given_up or time.monotonic() > deadline:
+            if self._pipeline.journal.given_up or self._clock.monotonic() > deadline:
                 return
             time.sleep(0.05)

@@ -1,24 +1,23 @@
-"""The folder of one attempt at a run: its small files, and reading its rows."""
+"""The folder of one attempt at a run: its small files, and reading its records."""
 
 from __future__ import annotations
 
+import bisect
 import contextlib
-import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from trackmerge.journal import blocks, entries, files, version1
-from trackmerge.journal.blocks import Block, Damage, JournalError
-from trackmerge.journal.remainder import Remainder
-from trackmerge.model import keys
-from trackmerge.model.manifest import Address, Manifest, Ration
-from trackmerge.model.records import Finding, Key, Outcome, Points, RankStatus, Row, SeriesRow
+from trackmerge.journal import files, legacy, recordlog
+from trackmerge.journal.blocks import JournalError
+from trackmerge.model.config import Config
+from trackmerge.model.manifest import Address, Manifest
+from trackmerge.model.notices import Once
+from trackmerge.model.records import Outcome, RankStatus, Record
 
-logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SUPERSEDED = "superseded"  # A file that the next rank 0 leaves before it opens the run again.
@@ -34,11 +33,11 @@ class Status(msgspec.Struct):
     host: str = ""
     pid: int = 0
     ranks: list[RankStatus] = []
-    recent: int = 0  # A position in the rows file from which all current keys can be found.
-    outcome: Outcome | None = None  # Set when the hub has ended.
-    ration: Ration | None = None
+    recent: int = 0  # A position from which all current keys can be found.
+    outcome: Outcome | None = None  # Set when the job has ended.
+    delivering: bool = False  # The job has ended, and its hub is still sending values to a tracker.
     missing: int = 0  # Values that reached a hub, but that the journal lacks.
-    unmerged: int = 0  # Values that the hub left in frames, for lack of time or of room.
+    unmerged: int = 0  # Values that the hub left in frames, for lack of time.
 
 
 class Cursor(msgspec.Struct):
@@ -48,28 +47,26 @@ class Cursor(msgspec.Struct):
     released: bool = False  # The user finished the run with everything delivered. It gets no later rows.
     dropped: int = 0  # Values that the sink has refused for good.
     unsafe_from: int | None = None  # The sink's client would lose the rows from here on if it were killed.
+    points: int = 0  # The `points_before` of the record at `position`.
 
 
 class _SyncCursor(msgspec.Struct):
-    """How far `trackmerge sync` has got: in the rows file, and in the remainder that has this checksum."""
+    """How far `trackmerge sync` has got: in the stored records, and in the remainder that has this checksum."""
 
     position: int = 0
     remainder: int = 0
     beyond: int = 0
 
 
-class Entry(NamedTuple):
-    """One block of the rows file. `end` is the position after it."""
+class Remainder(NamedTuple):
+    """The records that a hub would still have written, which a command has merged from the frames that it left."""
 
-    end: int
-    series_rows: list[SeriesRow]
-    findings: list[Finding]
-    points: Points
-
-    @property
-    def rows(self) -> list[Row]:
-        """Under their usual names."""
-        return list(map(keys.named, self.series_rows))
+    records: list[Record]
+    stored_end: int  # The position after the last stored record.
+    start: int  # The position of the first of these.
+    checksum: int  # A position in one remainder means nothing in another, and this tells them apart.
+    missing: int
+    steps: list[int | None]  # Each rank's last.
 
 
 class Attempt:
@@ -81,10 +78,9 @@ class Attempt:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.rows_path = folder / "rows"
-        self.remainder_path = folder / "sync-rows"
-        self.remainder: Remainder | None = None  # If set, it is read as part of the rows.
-        self._old_names: version1.Names | None = None
+        self.remainder: Remainder | None = None  # If set, it is read after the stored records.
+        self.old_rows = legacy.RowsFile(folder)
+        self._once = Once()
 
     def manifest(self) -> Manifest:
         path = self.folder / "manifest.json"
@@ -92,6 +88,19 @@ class Attempt:
             return msgspec.json.decode(path.read_bytes(), type=Manifest)
         except (OSError, ValueError) as error:
             raise JournalError(f"{path} cannot be read: {error}") from None
+
+    def config(self) -> Config:
+        """The defaults stand in if the hub could not write its manifest."""
+        try:
+            return self.manifest().config
+        except JournalError:
+            return Config()
+
+    def world_size(self) -> int:
+        try:
+            return self.manifest().world_size
+        except JournalError:
+            return len(self.status().ranks)
 
     def started(self, default: float) -> float:
         try:
@@ -105,8 +114,8 @@ class Attempt:
     def status(self) -> Status:
         status = self._load("status.json", Status)
         if self.remainder:
-            status.missing, status.unmerged = max(status.missing, self.remainder.source.missing), 0
-            for rank, step in zip(status.ranks, self.remainder.source.steps, strict=False):
+            status.missing, status.unmerged = max(status.missing, self.remainder.missing), 0
+            for rank, step in zip(status.ranks, self.remainder.steps, strict=False):
                 rank.step = step
         return status
 
@@ -122,16 +131,17 @@ class Attempt:
     def sent(self, sink: int | str) -> int:
         """The position up to which the hub or `trackmerge sync` has served a sink."""
         own = self._load(f"sync-{sink}.json", _SyncCursor)
+        if self.remainder and own.beyond and own.remainder == self.remainder.checksum:
+            return self.remainder.start + own.beyond
         position = max(self.cursor(sink).position, own.position)
-        if self.remainder is None or position < self.remainder.source.start:
-            return position
-        return self.remainder.source.start + (own.beyond if own.remainder == self.remainder.checksum else 0)
+        # A sink that was served from a dead hub's memory may lack any of the remainder.
+        return min(position, self.remainder.stored_end) if self.remainder else position
 
     def save_sent(self, sink: int | str, position: int) -> bool:
         """For `trackmerge sync`, which leaves the hub's cursor alone."""
         cursor = _SyncCursor(position)
-        if self.remainder and position > (start := self.remainder.source.start):
-            cursor = _SyncCursor(start, self.remainder.checksum, position - start)
+        if (remainder := self.remainder) and position > remainder.start:
+            cursor = _SyncCursor(remainder.stored_end, remainder.checksum, position - remainder.start)
         return self._save(f"sync-{sink}.json", cursor)
 
     def copies(self) -> list[Address]:
@@ -142,9 +152,14 @@ class Attempt:
         return self._save("copies.json", copies)
 
     def running(self, within: float = _FRESH) -> bool:
-        """Whether the hub's heartbeat is fresh. A hub without one may be dead, or merely suspended."""
+        """Whether the job is alive, by its hub's heartbeat. A hub without one may be dead, or merely suspended."""
         status = self.status()
         return status.outcome is None and time.time() - status.time < within
+
+    def delivering(self) -> bool:
+        """Whether the job has ended, and its hub is still sending values."""
+        status = self.status()
+        return status.delivering and time.time() - status.time < _FRESH
 
     def beats(self) -> bool:
         """Waits for the hub's next heartbeat, or for the last to go stale, and says whether one came."""
@@ -162,51 +177,36 @@ class Attempt:
         later = self.folder.with_name(str(int(self.folder.name) + 1))
         return later.exists() or (self.folder / SUPERSEDED).exists()
 
-    def size(self) -> int:
-        return self.remainder.end if self.remainder else files.size(self.rows_path)
+    def records(self, position: int = 0, *, rows: bool = False) -> Iterator[Record]:
+        """Yields the records from `position` on, as far as they are not folded. It warns of any damage.
 
-    def entries(
-        self, start: int = 0, *, rows: bool = True, points: bool = True, rationed: bool = False
-    ) -> Iterator[Entry]:
-        """Yields what was published from position `start` on. At any damage it warns and stops.
-
-        `rows=False` skips rows and findings, and `points=False` the points, to save decoding them. With
-        `rationed`, the rows are those for a sink that has a `Volume`.
+        With `rows`, the records of formats 1 and 2 have the rows that those stored.
         """
-        yield from self._stored_entries(start, rows, points, rationed)
-        for block in self.remainder.blocks if self.remainder else ():
-            if block.end > start:
-                yield self._entry(block if points else block._replace(tail=b""), rows, rationed)
+        remainder = self.remainder
+        for record in self.stored_records(position, rows=rows):
+            if remainder and record.end > remainder.stored_end:
+                break
+            yield record
+        yield from (record for record in (remainder.records if remainder else ()) if record.end > position)
 
-    def _stored_entries(self, start: int, rows: bool, points: bool, rationed: bool) -> Iterator[Entry]:
-        position, stop = start, self.remainder.source.start if self.remainder else None
-        try:
-            for block in blocks.scan(self.rows_path, start, stop, tails=points):
-                position = block.start
-                yield self._entry(block, rows, rationed)
-        except (Damage, *entries.UNREADABLE) as error:
-            # While the hub runs, the last block may simply be half written.
-            if not self.running():
-                self.report_damage(error.position if isinstance(error, Damage) else position)
+    def stored_records(self, position: int, *, rows: bool = False) -> Iterator[Record]:
+        yield from self.old_rows.records(position, self.report_damage, rows=rows)
+        for segment in recordlog.segments(self.folder):
+            if position < segment.stop:
+                yield from recordlog.read(segment, position, self.report_damage)
 
-    def report_damage(self, position: int) -> None:
-        message = "trackmerge: %s is damaged at byte %d of %d. Everything before that is read."
-        logger.warning(message, self.rows_path, position, files.size(self.rows_path))
+    def progress(self) -> Callable[[int], float]:
+        """Gives a function from a position to roughly the share of the records that lies before it."""
+        if size := files.size(self.old_rows.path):
+            return lambda position: min(position / size, 1.0)
+        stops = [segment.stop for segment in recordlog.segments(self.folder)]
+        return lambda position: bisect.bisect(stops, position) / max(len(stops), 1)
 
-    def _entry(self, block: Block, rows: bool, rationed: bool) -> Entry:
-        head = entries.decode_head(block.head, self._read_old_names) if rows else entries.Head()
-        return Entry(
-            block.end, head.rows_for(rationed=rationed), head.findings, entries.decode_points(block.tail)
-        )
-
-    def _read_old_names(self) -> version1.Names:
-        if self._old_names is None:
-            known: set[Key] = set()
-            with contextlib.suppress(Damage, *entries.UNREADABLE):  # `entries` reports it on getting there.
-                for block in blocks.scan(self.rows_path):
-                    known.update(entries.decode_keys(block.tail))
-            self._old_names = version1.Names(known)
-        return self._old_names
+    def report_damage(self, path: Path, offset: int) -> None:
+        if not self.running():  # While the hub runs, the last block may simply be half written.
+            self._once.warn(
+                "%s is damaged at byte %d. What can be read of it is used.", path, offset, topic=path
+            )
 
     def _load(self, name: str, kind: type[T]) -> T:
         try:
@@ -217,7 +217,7 @@ class Attempt:
     def _save(self, name: str, value: object) -> bool:
         try:
             files.replace(self.folder / name, msgspec.json.encode(value))
-        except OSError:  # A full or read-only disk is reported once, by the writer of the rows.
+        except OSError:  # A full or read-only disk is reported once, by the writer of the records.
             return False
         return True
 

@@ -12,13 +12,12 @@ from typing import NamedTuple
 from trackmerge.journal import files
 from trackmerge.journal.files import File
 
-VERSION = 2
+VERSION = 3
 _MAGIC = b"TRKMERGE"
 _PREAMBLES = [_MAGIC + struct.pack("<I", version) for version in range(1, VERSION + 1)]
 PREAMBLE = _PREAMBLES[-1]
 _FIELDS = struct.Struct("<IIII")  # Lengths of head and tail, then their CRC-32s.
 HEADER_SIZE = _FIELDS.size + 4
-_LONGEST_HOLE = 2**31
 
 
 class JournalError(Exception):
@@ -26,85 +25,68 @@ class JournalError(Exception):
 
 
 class Damage(Exception):
-    """The file is torn or altered from `position` on."""
+    """The file is torn or altered at the byte `offset`."""
 
-    def __init__(self, position: int) -> None:
-        super().__init__(f"damaged at byte {position}")
-        self.position = position
+    def __init__(self, offset: int) -> None:
+        super().__init__(f"damaged at byte {offset}")
+        self.offset = offset
 
 
 class Block(NamedTuple):
-    """One that has passed its checksums, with its place in the file."""
+    """Where a block lies in its file, as its header says. Reading its head or tail checks that part."""
 
+    file: File
     start: int
-    end: int
-    head: bytes
-    tail: bytes
+    head_size: int
+    tail_size: int
+    head_sum: int
+    tail_sum: int
+
+    @property
+    def end(self) -> int:
+        return self.start + HEADER_SIZE + self.head_size + self.tail_size
+
+    def head(self) -> bytes:
+        return self._read(self.start + HEADER_SIZE, self.head_size, self.head_sum)
+
+    def tail(self) -> bytes:
+        return self._read(self.end - self.tail_size, self.tail_size, self.tail_sum)
+
+    def _read(self, offset: int, size: int, checksum: int) -> bytes:
+        data = self.file.read(offset, size) if size else b""
+        if zlib.crc32(data) != checksum:
+            raise Damage(self.start)
+        return data
 
 
-def parts(head: bytes, tail: bytes = b"") -> tuple[bytes, ...]:
-    """Joined, they make a block."""
-    return _header(len(head), len(tail), zlib.crc32(head), zlib.crc32(tail)), head, tail
+def encode(head: bytes, tail: bytes = b"") -> bytes:
+    fields = _FIELDS.pack(len(head), len(tail), zlib.crc32(head), zlib.crc32(tail))
+    return b"".join([fields, zlib.crc32(fields).to_bytes(4, "little"), head, tail])
 
 
-def _header(*fields: int) -> bytes:
-    packed = _FIELDS.pack(*fields)
-    return packed + zlib.crc32(packed).to_bytes(4, "little")
+def scan(path: Path, start: int = 0) -> Iterator[Block]:
+    """Yields the blocks from the byte `start` on, then raises Damage if the file does not end with a whole one.
 
-
-def scan(path: Path, start: int = 0, stop: int | None = None, *, tails: bool = True) -> Iterator[Block]:
-    """Yields the blocks that are whole, then raises Damage if the file does not end with one."""
-    if file := files.existing(path):
-        with contextlib.closing(file):
-            yield from scan_file(file, start, stop, tails=tails)
-
-
-def scan_file(file: File, start: int, stop: int | None, *, tails: bool) -> Iterator[Block]:
-    """A `start` inside a block stands for the start of that block. A hole comes as a block with no head."""
-    size = file.size()
-    preamble = file.read(0, len(PREAMBLE))
-    if preamble not in _PREAMBLES and size:
-        if len(preamble) == len(PREAMBLE) and preamble.startswith(_MAGIC):
-            raise JournalError(f"{file.path} has a newer format than this trackmerge reads. Upgrade it.")
-        raise Damage(0)
-    position, size = max(start, len(PREAMBLE)), size if stop is None else min(stop, size)
-    if position < size:
-        position = _start_of_block(file, position)
-    while position < size:
-        block = _read(file, position, size, tails)
-        yield block
-        position = block.end
-
-
-def _start_of_block(file: File, inside: int) -> int:
-    with contextlib.suppress(Damage):
-        _fields(file, inside)
-        return inside
-    position = len(PREAMBLE)
-    while (end := position + HEADER_SIZE + sum(_fields(file, position)[:2])) <= inside:
-        position = end
-    return position
-
-
-def _fields(file: File, position: int) -> tuple[int, ...]:
-    header = file.read(position, HEADER_SIZE)
-    if len(header) < HEADER_SIZE or zlib.crc32(header[:-4]).to_bytes(4, "little") != header[-4:]:
-        raise Damage(position)
-    return _FIELDS.unpack_from(header)
-
-
-def _read(file: File, position: int, size: int, tails: bool) -> Block:
-    head_size, tail_size, head_sum, tail_sum = _fields(file, position)
-    end = position + HEADER_SIZE + head_size + tail_size
-    if end > size:
-        raise Damage(position)
-    if not head_size:
-        return Block(position, end, b"", b"")
-    head = file.read(position + HEADER_SIZE, head_size)
-    tail = file.read(end - tail_size, tail_size) if tails and tail_size else b""
-    if zlib.crc32(head) != head_sum or (tails and zlib.crc32(tail) != tail_sum):
-        raise Damage(position)
-    return Block(position, end, head, tail)
+    A block can be read until the scan ends. A file that does not exist has no blocks.
+    """
+    if (file := files.existing(path)) is None:
+        return
+    with contextlib.closing(file):
+        size, preamble = file.size(), file.read(0, len(PREAMBLE))
+        if preamble not in _PREAMBLES and size:
+            if len(preamble) == len(PREAMBLE) and preamble.startswith(_MAGIC):
+                raise JournalError(f"{path} has a newer format than this trackmerge reads. Upgrade it.")
+            raise Damage(0)
+        offset = max(start, len(PREAMBLE))
+        while offset < size:
+            header = file.read(offset, HEADER_SIZE)
+            if len(header) < HEADER_SIZE or zlib.crc32(header[:-4]).to_bytes(4, "little") != header[-4:]:
+                raise Damage(offset)
+            block = Block(file, offset, *_FIELDS.unpack_from(header))
+            if block.end > size:
+                raise Damage(offset)
+            yield block
+            offset = block.end
 
 
 class Appender:
@@ -132,24 +114,16 @@ class Appender:
             self._file, self._begun = file, True
         return self._file
 
-    def append(self, data: bytes | bytearray, hole: int = 0) -> None:
+    def append(self, data: bytes) -> None:
         file = self.open()
         try:
             file.write(self.size, data)
-            if hole:
-                file.resize(self.size + len(data) + hole)
         except OSError:
             with contextlib.suppress(OSError):
                 file.resize(self.size)
             self.close()
             raise
-        self.size += len(data) + hole
-
-    def skip_to(self, position: int) -> None:
-        """Leaves a hole where blocks would have been, so that later blocks keep their positions."""
-        while (left := position - self.size - HEADER_SIZE) >= 0:
-            hole = left if left < _LONGEST_HOLE + HEADER_SIZE else _LONGEST_HOLE
-            self.append(_header(0, hole, 0, 0), hole)
+        self.size += len(data)
 
     def sync(self) -> None:
         self.open().sync()

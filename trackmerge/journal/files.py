@@ -82,13 +82,15 @@ def names(folder: Path) -> list[str]:
         raise
 
 
-def replace(path: Path, data: bytes) -> None:
-    """A reader sees the old content or the new, never a part."""
+def replace(path: Path, data: bytes, *, durable: bool = False) -> None:
+    """A reader sees the old content or the new, never a part. With `durable`, that holds after a power cut too."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with contextlib.closing(File(draft, writable=True)) as file:
             file.write(0, data)
             file.resize(len(data))
+            if durable:
+                file.sync()
         os.replace(draft, path)
     except OSError:
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Frames as they arrived, kept until their points are in the rows file.
+"""Frames as they arrived, kept until their points are in a record.
 
 The log is a series of segments. Each begins with a checkpoint, from which a new hub can take over.
 """
@@ -25,16 +25,17 @@ _MEMORY_BYTES = 96 * 2**20
 
 
 class Checkpoint(msgspec.Struct):
-    """The hub's state when the rows file had `position` bytes."""
+    """The hub's state when its records had reached `position`."""
 
     position: int = 0
     visits: list[tuple[Key, list[int]]] = []
     findings: list[Finding] = []
     dropped: int = 0
-    history: int = 0  # The points in this many bytes before `position` can still be corrected.
+    history: int = 0  # The points from `position - history` on can still be corrected.
     version: int = 1
     receipts: list[Receipt] = []
     missing: int = 0
+    points: int = 0  # The `points_before` of the record at `position`.
 
 
 def segments(folder: Path) -> list[Path]:
@@ -54,7 +55,7 @@ def replay(paths: list[Path]) -> tuple[Checkpoint, Iterator[bytes]]:
 
 def _heads(path: Path) -> Iterator[bytes]:
     try:
-        yield from (block.head for block in blocks.scan(path))
+        yield from (block.head() for block in blocks.scan(path))
     except Damage as damage:
         logger.warning("trackmerge: %s is %s. Everything before that is read.", path, damage)
 
@@ -62,8 +63,8 @@ def _heads(path: Path) -> Iterator[bytes]:
 class _Segment:
     """One file of the log, and the blocks that are yet to be written to it."""
 
-    def __init__(self, path: Path, ended: float = math.inf) -> None:
-        self.path, self.ended = path, ended
+    def __init__(self, path: Path, position: int, ended: float = math.inf) -> None:
+        self.path, self.position, self.ended = path, position, ended
         self.file = Appender(path)
         self.held: list[bytes] = []
         self.held_size = 0
@@ -76,25 +77,30 @@ class _Segment:
 class FrameLog:
     """Blocks wait in memory until `flush` succeeds. Past a limit the oldest of them are given up."""
 
-    def __init__(self, folder: Path, inherited: list[Path], now: float) -> None:
-        """Call `rotate` before the first `append`."""
+    def __init__(self, folder: Path, inherited: list[Path], position: int, now: float) -> None:
+        """`position` is that of the oldest inherited checkpoint. Call `rotate` before the first `append`."""
         self._folder = folder
-        self._segments = deque(_Segment(path, now) for path in inherited)
+        self._segments = deque(_Segment(path, position, now) for path in inherited)
         self._number = int(inherited[-1].name.partition("-")[2]) if inherited else 0
-        self._shed: float | None = None  # Frames that came up to this time were given up.
+        self._given_up: float | None = None  # Frames that came up to this time were given up.
 
     @property
     def size(self) -> int:
         return self._segments[-1].file.size + self._segments[-1].held_size
 
     @property
+    def replayed_from(self) -> int:
+        """A hub that took over now would need every record from this position on."""
+        return self._segments[0].position
+
+    @property
     def complete(self) -> bool:
-        """Every frame is on disk, either itself or as rows."""
-        return self._shed is None and not any(segment.held for segment in self._segments)
+        """Every frame is on disk, either itself or as points."""
+        return self._given_up is None and not any(segment.held for segment in self._segments)
 
     def append(self, frame: bytes) -> None:
         segment = self._segments[-1]
-        segment.held += blocks.parts(frame)
+        segment.held.append(blocks.encode(frame))
         segment.held_size += blocks.HEADER_SIZE + len(frame)
 
     def rotate(self, checkpoint: Checkpoint, now: float) -> None:
@@ -104,12 +110,12 @@ class FrameLog:
         while len(waiting := [each for each in self._segments if each.held]) > 1 and (
             sum(each.held_size for each in waiting) > _MEMORY_BYTES
         ):
-            self._shed = waiting[0].ended
+            self._given_up = waiting[0].ended
             waiting[0].release()
         # One that never became a file has nothing to remove.
         self._segments = deque(each for each in self._segments if each.held or each.may_exist)
         self._number += 1
-        self._segments.append(_Segment(self._folder / f"frames-{self._number:08d}"))
+        self._segments.append(_Segment(self._folder / f"frames-{self._number:08d}", checkpoint.position))
         self.append(msgspec.msgpack.encode(msgspec.structs.replace(checkpoint, version=blocks.VERSION)))
 
     def flush(self) -> None:
@@ -122,9 +128,9 @@ class FrameLog:
                     segment.file.close()
 
     def trim(self, settled: float) -> None:
-        """Removes the segments that ended before `settled`, oldest first. Their points must be in the rows file."""
-        if self._shed is not None and self._shed < settled:
-            self._shed = None
+        """Removes the segments that ended before `settled`, oldest first. Their points must be in a record."""
+        if self._given_up is not None and self._given_up < settled:
+            self._given_up = None
         while self._segments and self._segments[0].ended < settled:
             files.remove(self._segments[0].path)
             self._segments.popleft()

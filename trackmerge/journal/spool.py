@@ -21,7 +21,7 @@ def spools(folder: Path) -> dict[int, Path]:
 def read(path: Path) -> Iterator[bytes]:
     """A rank may have been killed in the middle of a write, so a torn end is no news."""
     with contextlib.suppress(Damage):
-        yield from (block.head for block in blocks.scan(path))
+        yield from (block.head() for block in blocks.scan(path))
 
 
 class Spool:
@@ -39,7 +39,7 @@ class Spool:
     def add(self, frame: Frame, data: bytes) -> bool:
         self._file = self._file or Appender(self._path)
         try:
-            self._file.append(b"".join(blocks.parts(data)))
+            self._file.append(blocks.encode(data))
         except (OSError, Damage):
             return False
         self.sequence = frame.sequence

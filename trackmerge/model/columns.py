@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from trackmerge.model.records import Table
+Table = NDArray[Any]
 
 
 def concatenate(tables: Sequence[Table]) -> Table:

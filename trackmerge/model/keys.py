@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Container
+from fnmatch import fnmatchcase
 
 from trackmerge.model.records import PART_SHIFT, RANK_MASK, Key, Op, Row, Scope, Series, SeriesRow, Statistic
 
@@ -24,6 +26,11 @@ STEP_RATE_KEY = Key(STEP_RATE, Scope.DERIVED)
 MFU_KEY = Key("rate/mfu_percent", Scope.DERIVED)
 TOKEN_RATE_KEY = Key("rate/tokens_per_second", Scope.DERIVED, Op.SUM)
 DROPPED_KEY = Key(DROPPED_VALUES, Scope.HEALTH)
+_ENDINGS = "|".join(statistic.name.lower() for statistic in Statistic)
+_OURS = re.compile(
+    rf"(time|rate|health|trackmerge)/.*|{BACKWARD_LOSS}|.*/({_ENDINGS}|(rank|node)_[0-9]+(_gpu_[0-9]+)?)",
+    re.S,
+)
 
 
 @functools.lru_cache(2**16)
@@ -52,6 +59,26 @@ def series_of(key: Key, statistic: Statistic, member: int, taken: Container[str]
     series = Series(key.without_op(), statistic, member, key_aside)
     aside = 0 if statistic == Statistic.MERGED else _moves(name_of(series), taken)
     return Series(series.key, statistic, member, key_aside, aside) if aside else series
+
+
+def could_be_ours(name: str) -> bool:
+    """Whether a key of the user's could ever have the name of one of our series."""
+    return _OURS.fullmatch(name) is not None
+
+
+def has_curve(key: Key) -> bool:
+    """Whether a tracker gets the key's merged value. Under `Op.SHARE` a framework writes that itself."""
+    return not key.sampled and key.op != Op.SHARE
+
+
+def has_summaries(key: Key, world_size: int) -> bool:
+    """Whether a tracker gets series across the key's members, such as their maximum."""
+    return key.sampled or (world_size > 1 and key.op != Op.SAME and not key.is_copy)
+
+
+def is_chosen(key: Key, globs: tuple[str, ...]) -> bool:
+    """Whether the setting `per_rank` asks for a series for each of the key's members."""
+    return any(key.name == glob or fnmatchcase(key.name, glob) for glob in globs)
 
 
 def member_label(key: Key, member: int) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Literal
 
 import msgspec
@@ -10,24 +11,23 @@ from trackmerge.model.config import Config, Layout
 
 
 class Volume(msgspec.Struct, frozen=True):
-    """How much we may add to a run whose tracker suffers from too many values. See `merge/rationing.py`."""
+    """How much we may add to a run whose tracker suffers from too many values. See `publish/thinner.py`."""
 
     daily: bool = True  # The daily allowance applies.
-    spares_samples: bool = (
-        False  # The user has chosen how often to sample, so that allowance leaves samples out.
-    )
+    spares_samples: bool = False  # The daily allowance leaves samples out.
     quota: int | None = None  # The most that we may add in the whole run.
 
     @classmethod
     def of(cls, config: Config, quota: int | None = None) -> Volume:
-        return cls("max_values_per_minute" not in config.chosen, "sample_interval" in config.chosen, quota)
-
-
-class Ration(msgspec.Struct):
-    """For how many seconds a run has been logging, over all attempts, and how many values we have added."""
-
-    age: float = 0.0
-    spent: float = 0.0
+        """A setting lifts the allowance only if it asks for at least as much as its default."""
+        usual = Config()
+        more_values = config.max_values_per_minute >= usual.max_values_per_minute
+        more_samples = (config.sample_interval or math.inf) <= (usual.sample_interval or 0)
+        return cls(
+            daily=not (more_values and "max_values_per_minute" in config.chosen),
+            spares_samples=more_samples and "sample_interval" in config.chosen,
+            quota=quota,
+        )
 
 
 class Address(msgspec.Struct):
@@ -39,7 +39,7 @@ class Address(msgspec.Struct):
     options: dict[str, str] = {}
     owned: bool = False  # trackmerge opened the run, and so ends it.
     aliases: dict[str, str] = {}  # Keys that a framework names differently here than in its other trackers.
-    volume: Volume | None = None  # With one, the sink gets the journal's rationed rows.
+    volume: Volume | None = None
     layout: Layout | Literal["beside"] = "keys"  # With `beside`, nothing at all goes to the run itself.
     name: str = ""  # What the tracker calls the run, if that is known.
 

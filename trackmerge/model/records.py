@@ -1,26 +1,28 @@
 """The data that passes between the stages.
 
-A rank folds its calls into *cells*. The hub merges the cells of all ranks into *points*, turns those into
-*rows* of *series* for the sinks, and writes both to the journal. Structs here are stored or sent by field name, so a
-new field needs a default.
+A rank folds its calls into *cells*. The hub merges the cells of all ranks into *points*, and appends those to
+the journal in *records*. Each sink reads the records, and gets them as *rows* of *series*. Structs here are stored or
+sent by field name, so a new field needs a default.
 """
 
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
+
+from trackmerge.model import columns
+from trackmerge.model.columns import Table as Table
 
 MAX_KEY_LENGTH = 1_000
 MAX_USER_KEYS_PER_RANK = 20_000
 MAX_KEYS_PER_RANK = MAX_USER_KEYS_PER_RANK + 1_000  # With ours.
 MAX_KEYS_PER_JOB = 200_000
 
-Table = NDArray[Any]
 Outcome = Literal["finished", "failed", "killed"]
 
 
@@ -198,7 +200,7 @@ class Points:
     """Merged points with every member's share.
 
     `table` has dtype POINT, and its `key` column indexes `keys`. `shares` has dtype SHARE: `count` entries
-    for each point in turn, ordered by member. It is empty when the journal had no room for detail.
+    for each point in turn, ordered by member. It is empty where the journal has kept only the merged values.
     `changes` has a `Change` for each share, as uint8.
     """
 
@@ -211,9 +213,61 @@ class Points:
     def empty(cls) -> Points:
         return cls([], np.empty(0, POINT), np.empty(0, SHARE), np.empty(0, np.uint8))
 
+    @classmethod
+    def joined(cls, batches: Sequence[Points]) -> Points:
+        """Either all of the batches have shares, or none has."""
+        if len(batches) == 1:
+            return batches[0]
+        numbers: dict[Key, int] = {}
+        table = columns.concatenate([batch.table for batch in batches])
+        table["key"] = np.concatenate(
+            [
+                np.array([numbers.setdefault(key, len(numbers)) for key in batch.keys]).take(
+                    batch.table["key"]
+                )
+                for batch in batches
+            ]
+        )
+        shares = columns.concatenate([batch.shares for batch in batches])
+        return cls(list(numbers), table, shares, np.concatenate([batch.changes for batch in batches]))
+
+    @property
+    def counts(self) -> Table:
+        """How many entries of `shares` each point owns."""
+        return self.table["count"].astype(np.int64) * bool(len(self.shares))
+
+    @property
+    def curve_points(self) -> int:
+        """How many of the points belong to a merged curve. A sample has none."""
+        return int(np.count_nonzero(self.where_key(lambda key: not key.sampled)))
+
     def bounds(self) -> list[int]:
         """Point `i` owns `shares[bounds[i]:bounds[i + 1]]`."""
-        return [0, *np.cumsum(self.table["count"], dtype=np.int64).tolist()]
+        return [0, *np.cumsum(self.counts).tolist()]
+
+    def where_key(self, test: Callable[[Key], bool]) -> Table:
+        """Marks the points whose key passes the test."""
+        return np.fromiter(map(test, self.keys), bool, len(self.keys)).take(self.table["key"])
+
+    def take(self, indices: Table) -> Points:
+        """These points, with only their own keys."""
+        table, counts = self.table.take(indices), self.counts
+        numbers, table["key"] = np.unique(table["key"], return_inverse=True)
+        owned = columns.ranges(columns.starts_of(counts)[indices], counts[indices])
+        keys = [self.keys[number] for number in numbers.tolist()]
+        return Points(keys, table, self.shares.take(owned), self.changes.take(owned))
+
+
+def find_extremes(table: Table, shares: Table) -> None:
+    """Fills in each point's extremes, their members and its number of non-finite values, from its shares."""
+    counts = table["count"].astype(np.int64)
+    starts, values = columns.starts_of(counts), np.ascontiguousarray(shares["value"])
+    table["nonfinite"] = np.add.reduceat(~np.isfinite(values), starts, dtype=np.int64)
+    for name, extreme in (("min", np.minimum), ("max", np.maximum)):
+        with np.errstate(invalid="ignore"):
+            table[name] = found = extreme.reduceat(values, starts)
+        holders = np.flatnonzero((values == np.repeat(found, counts)) | np.isnan(values))
+        table[f"{name}_member"] = shares["member"][holders[np.searchsorted(holders, starts)]]
 
 
 FindingKind = Literal[
@@ -247,6 +301,31 @@ class Finding(msgspec.Struct, frozen=True):
     @property
     def ranks(self) -> tuple[int, ...]:
         return () if self.rank is None else (self.rank, *self.others)
+
+
+@dataclass
+class Record:
+    """What the hub has learnt in one turn. The journal is a sequence of these."""
+
+    time: float = 0.0  # In Unix seconds.
+    step: int | None = None  # The highest that any rank has reached.
+    points: Points = field(default_factory=Points.empty)
+    findings: list[Finding] = field(default_factory=list)  # One with no text only names a further rank.
+    names: list[str] = field(
+        default_factory=list
+    )  # New keys of the user's that a series of ours could be named.
+    dropped: int = 0  # How many values the attempt has lost so far.
+    ranks_ended: bool = False  # Whether some rank has closed or been lost.
+    # Places on the user's own x axes, and for each point the index of its place or -1. Both may be empty.
+    axes: list[dict[str, float]] = field(default_factory=list)
+    point_axes: list[int] = field(default_factory=list)
+
+    # The journal fills in the rest.
+    end: int = 0  # The position from which to read the next record.
+    size: int = 0  # In bytes.
+    points_before: int = 0  # The `curve_points` of all earlier records, so that a reader can count a gap.
+    # Formats 1 and 2 stored what was sent: the rows for every sink, and for one with a `Volume`.
+    sent: tuple[list[SeriesRow], list[SeriesRow]] | None = None
 
 
 class Page(msgspec.Struct):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import time
 from importlib import resources
@@ -14,9 +15,8 @@ import msgspec
 
 from trackmerge.journal.attempt import Attempt, run_name
 from trackmerge.report.account import words
-from trackmerge.report.curves import Curves
-from trackmerge.report.digest import RunContents
-from trackmerge.report.gaps import gaps
+from trackmerge.report.contents import RunContents
+from trackmerge.report.gaps import folded_notes, gaps
 from trackmerge.report.inventory import COLOURS
 from trackmerge.report.packing import packed
 
@@ -36,19 +36,19 @@ _SCRIPTS = (
 )
 
 
-def write(digest: RunContents, path: Path) -> None:
+def write(contents: RunContents, path: Path) -> None:
     """A reader of `path` sees the old report or the new one, never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.write_text(render(digest), encoding="utf-8")
+        draft.write_text(render(contents), encoding="utf-8")
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def render(digest: RunContents) -> str:
+def render(contents: RunContents) -> str:
     # Names reach the page as JSON only, and without "<" nothing in it can end the script element.
-    data = json.dumps(_describe(digest), separators=(",", ":")).replace("<", "\\u003c")
+    data = json.dumps(_describe(contents), separators=(",", ":")).replace("<", "\\u003c")
     return Template(_asset("report.html")).substitute(
         licence=_asset("uplot/LICENSE"),
         style=_asset("uplot/uPlot.min.css") + _asset("report.css"),
@@ -61,34 +61,37 @@ def _asset(name: str) -> str:
     return (resources.files("trackmerge.report") / "page" / name).read_text(encoding="utf-8")
 
 
-def _describe(digest: RunContents) -> dict[str, Any]:
-    curves, metrics = digest.curves.complete(), digest.inventory.metrics()
-    findings = list(zip(digest.findings, digest.finding_attempts, strict=True))
+def _describe(contents: RunContents) -> dict[str, Any]:
+    windows, metrics = contents.windows, contents.inventory.metrics()
     # Other ranks may log while rank 0 is still opening the run.
-    firsts = [float(curve.summary.columns["start"].min()) for curve in curves.curves.values()]
+    first_value = float(windows.summaries.windows["start"].min(initial=math.inf))
     started = min(
-        [digest.attempts[0].started(time.time()), *firsts, *(each.time for each in digest.findings)]
+        [
+            contents.attempts[0].started(time.time()),
+            first_value,
+            *(each.time for each, _ in contents.findings),
+        ]
     )
     return {
-        "name": run_name(digest.attempts),
-        "run": digest.attempts[-1].folder.parent.name,
-        "attempts": [attempt.folder.name for attempt in digest.attempts],
+        "name": run_name(contents.attempts),
+        "run": contents.attempts[-1].folder.parent.name,
+        "attempts": [attempt.folder.name for attempt in contents.attempts],
         "started": started,
         "written": time.time(),
-        "ranks": _ranks(digest.attempts),
+        "ranks": _ranks(contents.attempts),
         "findings": [
             {**msgspec.to_builtins(finding), "ranks": finding.ranks, "attempt": attempt}
-            for finding, attempt in findings[:_MAX_FINDINGS]
+            for finding, attempt in contents.findings[:_MAX_FINDINGS]
         ],
-        "notes": _notes(digest, curves, sum(key not in curves.curves for m in metrics for key in m.keys)),
-        "account": _account(digest),
+        "notes": _notes(contents, sum(key not in windows.numbers for m in metrics for key in m.keys)),
+        "account": _account(contents),
         "colours": COLOURS,
-        **packed(metrics, curves, started),
+        **packed(metrics, windows, started),
     }
 
 
-def _account(digest: RunContents) -> dict[str, Any] | None:
-    account = digest.account()
+def _account(contents: RunContents) -> dict[str, Any] | None:
+    account = contents.account()
     if not account.seconds["wall"]:
         return None
     lines = [*words.figures(account), *account.notes]
@@ -109,12 +112,14 @@ def _ranks(attempts: list[Attempt]) -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: (-row["last"], row["rank"]))
 
 
-def _notes(digest: RunContents, curves: Curves, left_out: int) -> list[str]:
-    notes = gaps(digest.attempts)
+def _notes(contents: RunContents, left_out: int) -> list[str]:
+    notes = gaps(contents.attempts) + folded_notes(contents.attempts)
     if left_out:
-        notes.append(f"{left_out:,} more keys did not fit in this report. `trackmerge export` has them all.")
-    if len(digest.findings) > _MAX_FINDINGS:
-        notes.append(f"These are the first {_MAX_FINDINGS} of {len(digest.findings):,} findings.")
-    if curves.without_detail:
+        notes.append(
+            f"{left_out:,} more keys did not fit in this report. `trackmerge export` has what the journal holds of them."
+        )
+    if len(contents.findings) > _MAX_FINDINGS:
+        notes.append(f"These are the first {_MAX_FINDINGS} of {len(contents.findings):,} findings.")
+    if contents.windows.without_detail:
         notes.append("The journal came near its size limit. From then on only the extreme ranks are known.")
     return notes

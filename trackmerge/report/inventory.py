@@ -8,11 +8,10 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
-from trackmerge.journal.attempt import Entry
+from trackmerge.journal.attempt import Attempt
+from trackmerge.journal.overview import Overview
 from trackmerge.model import keys
-from trackmerge.model.records import PART_SHIFT, RANK_MASK, Chart, Key, Op, Points, Scope, Series, Statistic
+from trackmerge.model.records import PART_SHIFT, RANK_MASK, Chart, Key, Op, Scope, Series, Statistic
 
 SECTIONS = ("Training", "Time", "GPU", "Host")
 # A rank has the same colour in the report and in a tracker that lets us choose.
@@ -40,23 +39,31 @@ class Metric(NamedTuple):
 
 
 class Inventory:
-    """Learns a run's keys and series from its journal, one entry at a time."""
+    """Learns a run's keys from the overviews of its attempts, and works out which series a tracker has for them."""
 
     def __init__(self) -> None:
         self._loggers: dict[Key, int] = {}  # The one member that has logged a key, or _SEVERAL.
         self._user_names: set[str] = set()
-        self._series: set[Series] = set()
-        self._changes = 0
+        self._summarised: set[Key] = set()  # The keys that have series across their members.
+        self._members: dict[Key, tuple[int, ...]] = {}  # The members that have a series of their own.
 
-    @property
-    def version(self) -> int:
-        """Rises whenever the charts may have changed."""
-        return len(self._series) + self._changes
+    def copy(self) -> Inventory:
+        other = Inventory()
+        other._loggers, other._user_names = dict(self._loggers), set(self._user_names)
+        other._summarised, other._members = set(self._summarised), dict(self._members)
+        return other
 
-    def add(self, entry: Entry) -> None:
-        for row in entry.series_rows:
-            self._series.update(row.values)
-        self._note_loggers(entry.points)
+    def add(self, attempt: Attempt, overview: Overview) -> None:
+        config, world_size = attempt.config(), attempt.world_size()
+        self._user_names |= overview.names
+        for key, members in overview.members.items():
+            logger = members[0] if len(members) == 1 else _SEVERAL
+            self._loggers[key] = logger if self._loggers.get(key, logger) == logger else _SEVERAL
+            if keys.has_summaries(key, world_size):
+                self._summarised.add(key)
+                count = len(members) if key.scope == Scope.NODE_SAMPLE else world_size
+                if count <= config.max_rank_series and keys.is_chosen(key, config.per_rank):
+                    self._members[key] = tuple({*self._members.get(key, ()), *members})
 
     def name(self, key: Key) -> str:
         return key.name if key.scope == Scope.USER else keys.yielding(key.name, self._user_names)
@@ -72,32 +79,25 @@ class Inventory:
         return sorted(metrics, key=_metric_order)
 
     def charts(self) -> list[Chart]:
-        by_key: dict[Key, list[Series]] = {}
-        for series in self._series:
-            by_key.setdefault(series.key, []).append(series)
         charts = (
-            _numbered_chart(metric)
-            if metric.parts
-            else _chart(metric, by_key.get(metric.keys[0].without_op(), []))
+            _numbered_chart(metric) if metric.parts else _chart(metric, self._series(metric.keys[0]))
             for metric in self.metrics()
         )
         # A name that is logged with two kinds of `reduce` is two keys, but one set of series.
         return list(dict.fromkeys(chart for chart in charts if chart.lines))
 
     def single_rank_series(self) -> list[Series]:
-        return [s for s in self._series if s.statistic == Statistic.MEMBER and not s.key.sampled]
+        series = (each for key in self._members if not key.sampled for each in self._series(key))
+        return [each for each in series if each.statistic == Statistic.MEMBER]
 
-    def _note_loggers(self, points: Points) -> None:
-        table = points.table
-        loggers = np.where(table["count"] == 1, table["min_member"].astype(np.int64), _SEVERAL)
-        for number, logger in dict.fromkeys(zip(table["key"].tolist(), loggers.tolist(), strict=True)):
-            key = points.keys[number]
-            known = self._loggers.get(key)
-            if known not in (logger, _SEVERAL):
-                self._loggers[key] = logger if known is None else _SEVERAL
-                self._changes += 1
-                if key.scope == Scope.USER:
-                    self._user_names.add(key.name)
+    def _series(self, key: Key) -> list[Series]:
+        """Those that a chart may show."""
+        lines = [(Statistic.MEMBER, member) for member in self._members.get(key, ())]
+        if keys.has_curve(key):
+            lines.append((Statistic.MERGED, 0))
+        if key in self._summarised:
+            lines += [(each, 0) for each in _SUMMARIES.values() if key.sampled or each != Statistic.MEAN]
+        return [keys.series_of(key, statistic, member, self._user_names) for statistic, member in lines]
 
     def _metric(self, template: tuple[str, ...] | Key, family: list[Key]) -> Metric:
         first = family[0]
@@ -107,22 +107,21 @@ class Inventory:
         return Metric("<rank>".join(template), _section(first), family, template)
 
 
-def _chart(metric: Metric, known: list[Series]) -> Chart:
+def _chart(metric: Metric, series: list[Series]) -> Chart:
     (key,) = metric.keys
-    # One of our series moves aside when the user takes its name. The chart follows it.
-    known = sorted(known, key=lambda series: (series.key_aside, series.aside))
-    current = [series for series in known if series.key_aside == known[-1].key_aside]
-    lines = sorted((s for s in current if s.statistic == Statistic.MEMBER), key=_member_order)
+    lines = sorted((s for s in series if s.statistic == Statistic.MEMBER), key=_member_order)
     if 0 < len(lines) <= MAX_LINES:
         pattern = f"^({keys.ASIDE})*{_escape(keys.prefix_of(lines[0]))}{MEMBER}$"
         return Chart(metric.title, metric.section, key.sampled, tuple(lines), pattern)
-    latest = {series.statistic: series for series in current}
-    found = {label: latest[statistic] for label, statistic in _SUMMARIES.items() if statistic in latest}
+    by_statistic = {each.statistic: each for each in series}
+    found = {
+        label: by_statistic[statistic] for label, statistic in _SUMMARIES.items() if statistic in by_statistic
+    }
     # A sum over many ranks would flatten the other lines.
-    if (key.op == Op.MEAN or not found) and Statistic.MERGED in latest:
-        found = {"mean": latest[Statistic.MERGED], **found}
+    if (key.op == Op.MEAN or not found) and Statistic.MERGED in by_statistic:
+        found = {"mean": by_statistic[Statistic.MERGED], **found}
     title = f"{metric.title} ({', '.join(found)})" if len(found) > 1 else metric.title
-    pattern = f"^({'|'.join(_escape(keys.name_of(series)) for series in found.values())})$"
+    pattern = f"^({'|'.join(_escape(keys.name_of(each)) for each in found.values())})$"
     return Chart(title, metric.section, key.sampled, tuple(found.values()), pattern)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from trackmerge.journal.grid import Grid
+from trackmerge.journal.windows import Curve, Windows
 from trackmerge.model import keys
 from trackmerge.model.records import RANK_MASK, Key, Op, Scope, Table
-from trackmerge.report.curves import Curve, Curves
-from trackmerge.report.grid import Grid
 from trackmerge.report.inventory import Metric
 
 _FULL_PRECISION_CELLS = 900_000
@@ -19,10 +19,12 @@ _LARGEST = 1e38  # Two such values still differ by less than the largest float32
 _Rosters = dict[tuple[bool, bytes], tuple[int, dict[str, Any]]]
 
 
-def packed(metrics: list[Metric], curves: Curves, started: float) -> dict[str, Any]:
+def packed(metrics: list[Metric], windows: Windows, started: float) -> dict[str, Any]:
     """The charts, and the lists of members that they refer to. Times count from `started`."""
-    shown = [(metric, curve) for metric in metrics if (curve := curves.joined(metric.keys))]
-    rough = sum(curve.shares.low.size for _, curve in shown) > _FULL_PRECISION_CELLS
+    curves = windows.curves()
+    found = ((metric, [curves[key] for key in metric.keys if key in curves]) for metric in metrics)
+    shown = [(metric, windows.joined(own)) for metric, own in found if own]
+    rough = sum(curve.shares.cells["low"].size for _, curve in shown) > _FULL_PRECISION_CELLS
     rosters: _Rosters = {}
     charts = [
         {**_chart(metric, curve, started, rough), "roster": _roster(metric.keys[0], curve.shares, rosters)}
@@ -70,9 +72,9 @@ def _chart(metric: Metric, curve: Curve, started: float, rough: bool) -> dict[st
 def _repeats_steps(grid: Grid) -> bool:
     """As with `step=batch_idx` over several epochs, which is readable only against time."""
     places = zip(
-        grid.columns["attempt"].tolist(), (grid.columns["first"] >> grid.step_shift).tolist(), strict=True
+        grid.windows["attempt"].tolist(), (grid.windows["first"] >> grid.step_shift).tolist(), strict=True
     )
-    return len(set(places)) < 0.7 * len(grid.columns)
+    return len(set(places)) < 0.7 * len(grid.windows)
 
 
 def _grid(grid: Grid, started: float, *, rough: bool, peaks: str = "") -> dict[str, Any]:
@@ -80,9 +82,10 @@ def _grid(grid: Grid, started: float, *, rough: bool, peaks: str = "") -> dict[s
 
     A value is `cell * scale`. Rough cells are the upper halves of float32s, and count from their column's median.
     """
-    order = np.lexsort((grid.columns["first"], grid.columns["start"], grid.columns["attempt"]))
-    columns, cells = grid.columns[order], np.ix_(order, _by_rank(grid))
-    low, high = grid.low[cells], grid.high[cells]
+    order = np.lexsort((grid.windows["first"], grid.windows["start"], grid.windows["attempt"]))
+    columns, cells = grid.windows[order], np.ix_(order, _by_rank(grid))
+    # The page takes a `high` of infinity for a value that is not finite.
+    low, high = grid.cells["low"][cells], np.where(grid.cells["nonfinite"], np.inf, grid.cells["high"])[cells]
     finite_high = np.where(np.isinf(high), low, high)
     scale = max(float(np.fmax.reduce(np.abs([low, finite_high]), None, initial=0)) / _LARGEST, 1.0)
     places = [columns["first"], columns["last"], columns["start"] - started, columns["end"] - started]

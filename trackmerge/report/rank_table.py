@@ -12,6 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from trackmerge.journal.attempt import Attempt
+from trackmerge.journal.overview import Summariser
+from trackmerge.journal.revisions import Revisions
 from trackmerge.model import keys
 from trackmerge.model.records import PART_SHIFT, RANK_MASK, Finding, Points, RankStatus, Scope
 from trackmerge.model.redaction import printable
@@ -38,24 +40,33 @@ class RankTable:
         self._findings: deque[Finding] = deque(maxlen=_FINDINGS_SHOWN)
         self._finding_count = 0
         self._blamed: set[int | None] = set()
-        self._findings_read = self._points_read = 0
-        self._latest: dict[str, dict[int, dict[int, float]]] = {}  # By key, rank and the rank's GPU.
+        self._findings_read: int | None = None
+        self._points_read = 0
+        self._revisions = Revisions()
+        self._latest: dict[
+            str, dict[int, dict[int, tuple[float, float]]]
+        ] = {}  # By key, rank and GPU: time, value.
 
-    def read_findings(self) -> Iterator[int]:
-        """They may be anywhere in the journal, so the first call can take long. Yields the position."""
-        for entry in self.attempt.entries(self._findings_read, points=False):
-            self._findings += entry.findings
-            self._finding_count += len(entry.findings)
-            self._blamed.update(finding.rank for finding in entry.findings)
-            self._findings_read = entry.end
-            yield entry.end
+    def read_findings(self) -> Iterator[float]:
+        """Without an overview the first call reads the whole journal. Yields the share that is done."""
+        if self._findings_read is None:
+            saved = Summariser.resume(self.attempt, self.attempt.config(), windows=False).overview
+            self._note_findings(saved.findings)
+            self._findings_read = saved.position
+        progress = self.attempt.progress()
+        for record in self.attempt.records(self._findings_read):
+            self._note_findings([finding for finding in record.findings if finding.text])
+            self._findings_read = record.end
+            yield progress(record.end)
 
     def render(self, height: int | None) -> Group:
         """With a `height`, the ranks that need attention come first if not all fit."""
         status, running = self.attempt.status(), self.attempt.running()
-        for entry in self.attempt.entries(max(self._points_read, status.recent), rows=False):
-            self._note(entry.points)
-            self._points_read = entry.end
+        for record in self.attempt.records(max(self._points_read, status.recent)):
+            self._revisions.note(record.points)
+            for points in self._revisions.resolve([record]):
+                self._note(points)
+            self._points_read = record.end
         state = "running" if running else status.outcome or f"not closed; last heartbeat: {_ago(status.time)}"
         count = f"{len(status.ranks):,} rank{'' if len(status.ranks) == 1 else 's'}"
         head = [Text(f"{printable(self.attempt.folder.parent.name)}: {count}, {state}", "bold")]
@@ -67,18 +78,22 @@ class RankTable:
         foot = [Text(f"{hidden:,} more ranks. --once lists them all.", "dim")] if hidden else []
         return Group(*head, self._table(ranks), *foot)
 
+    def _note_findings(self, findings: list[Finding]) -> None:
+        self._findings += findings
+        self._finding_count += len(findings)
+        self._blamed.update(finding.rank for finding in findings)
+
     def _note(self, points: Points) -> None:
         bounds = points.bounds()
-        for index, (number, revision) in enumerate(points.table[["key", "revision"]].tolist()):
+        for index, (number, moment) in enumerate(points.table[["key", "time"]].tolist()):
             key = points.keys[number]
             if key.scope == Scope.USER or key.name not in _STATS:
                 continue
             latest = self._latest.setdefault(key.name, {})
             for member, value, _ in points.shares[bounds[index] : bounds[index + 1]].tolist():
-                parts = latest.setdefault(member & RANK_MASK, {})
-                # A correction is of an older point.
-                if not revision or member >> PART_SHIFT not in parts:
-                    parts[member >> PART_SHIFT] = value
+                parts, part = latest.setdefault(member & RANK_MASK, {}), member >> PART_SHIFT
+                if part not in parts or moment >= parts[part][0]:
+                    parts[part] = moment, value
 
     def _finding_lines(self, *, brief: bool) -> list[Text]:
         earlier = self._finding_count - len(self._findings)
@@ -130,7 +145,7 @@ class RankTable:
     def _stat(self, name: str, rank: int) -> str:
         parts = self._latest.get(name, {}).get(rank, {})
         form = _STATS[name][1]
-        return "/".join(format(v, ".0f" if v >= 1000 else form) for _, v in sorted(parts.items())) or "-"
+        return "/".join(format(v, ".0f" if v >= 1000 else form) for _, (_, v) in sorted(parts.items())) or "-"
 
 
 def _ago(seen: float) -> str:

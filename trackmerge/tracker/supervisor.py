@@ -17,13 +17,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trackmerge.backends.handle import Ending, RunHandle
-from trackmerge.delivery.forwarder import Forwarder
 from trackmerge.model.config import Config
 from trackmerge.model.frames import Remarks
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.notices import Once
 from trackmerge.model.records import DeliveryStatus, Outcome, Page
 from trackmerge.model.redaction import brief
+from trackmerge.publish.forwarder import Forwarder
 from trackmerge.tracker import exits, schedulers
 from trackmerge.tracker.media import MediaQueue
 from trackmerge.tracker.opening import OpenedRuns, journal_root

@@ -59,6 +59,7 @@ class Progress(msgspec.Struct, tag=True):
 
     done: bool = False
     ended: list[int] = []  # The sinks whose runs the hub has ended.
+    continuing: bool = False  # The hub goes on sending after rank 0 has left, and must not be stopped.
 
 
 class Fetch(msgspec.Struct, tag=True):

@@ -175,3 +175,6 @@ class Router:
         except zmq.ZMQError as error:
             return error.errno != zmq.EHOSTUNREACH
         return True
+
+    def close(self) -> None:
+        self._socket.close(linger=0)

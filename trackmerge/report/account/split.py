@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from trackmerge.journal.totals import Totals
 from trackmerge.model.records import Table
-from trackmerge.report.account.steps import StepSums
 
 _IN_A_STEP = ("step", "data", "forward", "backward", "sync", "optimizer", "other")
 _SMOOTHING = 15  # So many sampled steps give the usual work of their neighbours.
@@ -27,10 +27,20 @@ class Split(NamedTuple):
 
 
 def split(
-    sums: StepSums, again: list[tuple[int, int]], *, alone: bool, gap_is_data: bool, old: bool
+    totals: Totals,
+    again: list[tuple[int, int]],
+    *,
+    alone: bool,
+    gap_is_data: bool,
+    old: bool,
+    from_start: bool,
 ) -> Split:
-    """`again` has the spans of later attempts. In an `old` journal a checkpoint lies within the data phase."""
-    starts, column = sums.table()
+    """`again` has the spans of later attempts. In an `old` journal a checkpoint lies within the data phase.
+
+    `from_start` says that the totals begin with the attempt's first step.
+    """
+    spans, column = totals.step_table()
+    firsts, lasts = spans["first"], spans["last"]
     timed = bool(column["steps"].any())
     seconds = defaultdict(float, {name: column[name].sum() for name in ("evaluation", "checkpoint")})
     if not timed:
@@ -44,7 +54,7 @@ def split(
         return Split(seconds, {}, 0, 0, 0, timed, None)
     # What came between `instrument` and the first step has gone into that step.
     for name in ("other", "data") if gap_is_data else ("other",):
-        if timed and len(stepped) > 1:
+        if timed and from_start and len(stepped) > 1:
             usual = np.median(column[name][stepped] / column["steps"][stepped]) * column["steps"][stepped[0]]
             extra = max(column[name][stepped[0]] - usual, 0.0)
             column[name][stepped[0]] -= extra
@@ -53,10 +63,10 @@ def split(
             for overlapping in ("wait", "sampled_rest") if name == "other" else ():
                 column[overlapping][stepped[0]] = max(column[overlapping][stepped[0]] - extra, 0.0)
     waiting = _waiting(column, alone)
-    lost = np.zeros(len(starts))
+    lost = np.zeros(len(spans))
     for first, last in again:
-        overlap = np.minimum(starts + sums.width, last + 1) - np.maximum(starts, first)
-        lost = np.maximum(lost, np.clip(overlap / sums.width, 0, 1))
+        overlap = np.minimum(lasts, last) + 1 - np.maximum(firsts, first)
+        lost = np.maximum(lost, np.clip(overlap / (lasts + 1 - firsts), 0, 1))
     total = {name: float((values * (1 - lost)).sum()) for name, values in column.items()}
     data = min(total["data"], total["step"])
     waited = float(np.clip((waiting * (1 - lost)).sum(), 0, total["step"] - data))
@@ -65,7 +75,7 @@ def split(
     seconds.update(data=data, waiting=waited, compute=max(total["step"] - data - waited - other, 0))
     seconds["replayed"] = float((column["step"] * lost).sum())
     phases = {name: total[name] for name in _IN_A_STEP}
-    span = int(starts[stepped[0]]), int(starts[stepped[-1]]) + sums.width - 1
+    span = int(firsts[stepped].min()), int(lasts[stepped].max())
     replayed = float((column["steps"] * lost).sum())
     return Split(seconds, phases, total["steps"], total["sampled"], replayed, timed, span)
 

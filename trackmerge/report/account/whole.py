@@ -5,15 +5,14 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
+from typing import NamedTuple
 
 import msgspec
 
 from trackmerge.journal.attempt import Attempt, Status, run_name
-from trackmerge.journal.blocks import JournalError
+from trackmerge.journal.totals import CARD_COLUMNS, POWER, Totals
 from trackmerge.model import keys
-from trackmerge.model.config import Config
-from trackmerge.model.records import Finding, Key, RankStatus, Scope
-from trackmerge.report.account.ledger import MEMORY, POWER, UTILIZATION, Ledger
+from trackmerge.model.records import RANK_MASK, Finding, Key, RankStatus, Scope
 from trackmerge.report.account.split import Split, split
 
 _BETWEEN_FRAMES = 0.8
@@ -30,7 +29,7 @@ class Found(msgspec.Struct):
     text: str
 
 
-class Card(msgspec.Struct):
+class GpuUse(msgspec.Struct):
     """One GPU over the whole run. None marks what was not read."""
 
     name: str
@@ -57,45 +56,57 @@ class Account(msgspec.Struct):
     ] = {}  # The mean step under `step`, its phases, and the `wait` that overlaps them.
     rates: dict[str, float] = {}
     peak_flops: float | None = None
-    gpus: list[Card] = []
+    gpus: list[GpuUse] = []
     estimates: list[str] = []  # The parts that are not measured in every step.
     notes: list[str] = []
+    last: float | None = None  # If the account is of only the run's latest part, its seconds.
 
 
-def ledger_for(attempt: Attempt) -> Ledger:
-    try:
-        return Ledger(attempt.manifest().config)
-    except JournalError:  # The hub could not write it.
-        return Ledger(Config())
+class _Life(NamedTuple):
+    """When an attempt began and ended, and how long its start took."""
+
+    start: float
+    end: float
+    startup: float
 
 
-def account(attempts: list[Attempt], ledgers: list[Ledger], findings: list[Finding]) -> Account:
+def account(
+    attempts: list[Attempt], totals: list[Totals], findings: list[Finding], last: float | None = None
+) -> Account:
+    """Of the whole run, or of its `last` seconds."""
     statuses = [attempt.status() for attempt in attempts]
-    splits = _splits(statuses, ledgers)
-    seconds: dict[str, float] = defaultdict(float)
-    began = ended = None
-    for attempt, status, ledger, own in zip(attempts, statuses, ledgers, splits, strict=True):
-        if (life := _life(attempt, status, ledger, first=began is None)) is None:
-            continue
-        start, end, startup = life
-        began = start if began is None else began
-        if ended is None or start >= ended:  # Otherwise it is the same process, in a framework's next stage.
-            seconds["startup"] += startup
-            seconds["downtime"] += start - (ended or start)
-        for part, amount in own.seconds.items():
+    lives: list[_Life | None] = []
+    for attempt, status, own in zip(attempts, statuses, totals, strict=True):
+        lives.append(_life(attempt, status, own, first=not any(lives)))
+    began = min((life.start for life in lives if life), default=0.0)
+    ended = max((life.end for life in lives if life), default=0.0)
+    is_part = last is not None and ended - last > began
+    since = ended - last if last is not None and is_part else -math.inf
+    totals = [own.since(since) for own in totals] if is_part else totals
+    splits = _splits(statuses, totals, [life is None or life.start + life.startup >= since for life in lives])
+    seconds = _outside_steps([life for life in lives if life], since)
+    for in_steps, life in zip(splits, lives, strict=True):
+        for part, amount in in_steps.seconds.items() if life else ():
             seconds[part] += amount
-        ended = max(end, ended or end)
-    found = Account(_balanced(seconds, (ended or 0.0) - (began or 0.0)), 0.0, _found(findings))
+    recent = [finding for finding in findings if finding.time >= since]
+    found = Account(_balanced(seconds, ended - max(began, since)), 0.0, _found(recent))
     found.goodput = sum(found.seconds[part] for part in USEFUL) / (found.seconds["wall"] or 1)
     found.name, found.outcome = (
         run_name(attempts) or attempts[-1].folder.parent.name,
         outcome_of(attempts[-1]),
     )
-    found.ranks, found.attempts = len(statuses[-1].ranks), len(attempts)
+    found.ranks = len(statuses[-1].ranks)
+    found.attempts = sum(life is None or life.end > since for life in lives)
     found.peak_flops = max((rank.peak_flops for each in statuses for rank in each.ranks), default=0) or None
     _add_steps(found, splits, statuses)
-    _add_rates(found, ledgers)
-    found.gpus = _cards(ledgers)
+    _add_rates(found, totals)
+    found.gpus = _cards(totals, statuses)
+    if is_part:
+        found.last = last
+        if earlier := len(findings) - len(recent):
+            found.notes.append(
+                f"The run has {earlier:,} earlier finding{'s' * (earlier > 1)}. See the summary without --last."
+            )
     return found
 
 
@@ -103,21 +114,29 @@ def outcome_of(attempt: Attempt) -> str:
     return attempt.status().outcome or ("running" if attempt.running() else "stopped")
 
 
-def _splits(statuses: list[Status], ledgers: list[Ledger]) -> list[Split]:
+def _outside_steps(lives: list[_Life], since: float) -> dict[str, float]:
+    """The seconds of start-up and of downtime."""
+    seconds: dict[str, float] = defaultdict(float)
+    ended = None
+    for start, end, startup in lives:
+        if ended is None or start >= ended:  # Otherwise it is the same process, in a framework's next stage.
+            seconds["startup"] += min(max(start + startup - since, 0), startup)
+            seconds["downtime"] += max(start - max(ended or start, since), 0)
+        ended = max(end, ended or end)
+    return seconds
+
+
+def _splits(statuses: list[Status], totals: list[Totals], from_start: list[bool]) -> list[Split]:
     splits: list[Split] = []
     again: list[tuple[int, int]] = []
-    for status, ledger in zip(reversed(statuses), reversed(ledgers), strict=True):
+    for status, sums, whole in reversed(list(zip(statuses, totals, from_start, strict=True))):
         ranks = status.ranks
         flags = {"gap_is_data": not any(r.loader for r in ranks), "old": not any(r.wrapped for r in ranks)}
-        own = split(ledger.steps, again, alone=len(ranks) < 2, **flags)
+        own = split(sums, again, alone=len(ranks) < 2, from_start=whole, **flags)
         splits.insert(0, _with_last_steps(own, status, again))
         # Without logs every attempt counts its steps from 0, and a framework's test counts its batches.
-        if (
-            own.span
-            and ledger.first_logged
-            and (own.timed or not ledger.steps.table()[1]["evaluation"].any())
-        ):
-            first = own.span[0] if own.timed else min(own.span[0], ledger.first_logged[1])
+        if own.span and sums.first_logged and (own.timed or not sums.step_table()[1]["evaluation"].any()):
+            first = own.span[0] if own.timed else min(own.span[0], sums.first_logged[1])
             again = [*again, (first, own.span[1])]
     return splits
 
@@ -139,26 +158,21 @@ def _end_of(rank: RankStatus) -> float:
     return min(max(rank.died, rank.seen), rank.seen + _BETWEEN_FRAMES) if rank.state == "lost" else rank.seen
 
 
-def _life(
-    attempt: Attempt, status: Status, ledger: Ledger, *, first: bool
-) -> tuple[float, float, float] | None:
-    """When an attempt began and ended, and how long its start took."""
+def _life(attempt: Attempt, status: Status, totals: Totals, *, first: bool) -> _Life | None:
     ranks = [rank for rank in status.ranks if rank.wrapped]
     if ranks:
         start = statistics.fmean(rank.wrapped for rank in ranks)
     else:
-        start = min(attempt.started(math.inf) if first else math.inf, ledger.first_time)
-    end = max([ledger.last_time, *(_end_of(rank) for rank in status.ranks)])
+        start = min(attempt.started(math.inf) if first else math.inf, totals.first_time)
+    end = max([totals.last_time, *(_end_of(rank) for rank in status.ranks)])
     if not start <= end:
         return None
     if startups := [rank.startup for rank in ranks if rank.startup is not None]:
-        return start, end, statistics.fmean(startups)
-    first_step = 0.0 if ranks else sum(ledger.steps.table()[1]["step"][:1])
-    return (
-        start,
-        end,
-        max(ledger.first_logged[0] - start - first_step, 0.0) if ledger.first_logged else end - start,
-    )
+        return _Life(start, end, statistics.fmean(startups))
+    if not totals.first_logged:
+        return _Life(start, end, end - start)
+    first_step = 0.0 if ranks else sum(totals.step_table()[1]["step"][:1])
+    return _Life(start, end, max(totals.first_logged[0] - start - first_step, 0.0))
 
 
 def _balanced(seconds: dict[str, float], wall: float) -> dict[str, float]:
@@ -210,33 +224,42 @@ def _add_steps(found: Account, splits: list[Split], statuses: list[Status]) -> N
         found.notes.append("No DataLoader was seen, so data is the whole gap before the model is called.")
 
 
-def _add_rates(found: Account, ledgers: list[Ledger]) -> None:
+def _add_rates(found: Account, totals: list[Totals]) -> None:
     """A harmonic mean weighs each step by its time."""
     if step := found.step_ms.get("step"):
         found.rates[keys.STEP_RATE] = 1000 / step
-    for name in dict.fromkeys(name for ledger in ledgers for name in ledger.rates):
-        count, inverses = map(
-            sum, zip(*(each.rates[name] for each in ledgers if name in each.rates), strict=True)
-        )
-        if inverses:
-            found.rates[name] = count / inverses
+    sums: dict[str, list[float]] = defaultdict(
+        lambda: [0.0, 0.0]
+    )  # The points, and the sum of their inverses.
+    for own in totals:
+        for label, amount in own.rates.totals().items():
+            sums[own.rate_names[label // 2]][label % 2] += amount
+    found.rates |= {name: count / inverses for name, (count, inverses) in sums.items() if inverses}
 
 
-def _cards(ledgers: list[Ledger]) -> list[Card]:
-    sums: dict[int, dict[str, list[float]]] = {}
-    for ledger in ledgers:
-        for name, stat in ledger.cards.items():
-            for member, new in stat.by_member().items():
-                old = sums.setdefault(member, {}).get(name, [0.0] * 4)
-                sums[member][name] = [old[0] + new[0], old[1] + new[1], max(old[2], new[2]), old[3] + new[3]]
+def _cards(totals: list[Totals], statuses: list[Status]) -> list[GpuUse]:
+    """Ranks that share their cards count as the first of them."""
+    sums: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for own, status in zip(totals, statuses, strict=True):
+        holders: dict[tuple[str, str], int] = {}
+        first = {r.rank: holders.setdefault((r.host, r.gpu), r.rank) for r in status.ranks if r.gpu}
+        readings = [
+            (label // len(CARD_COLUMNS), CARD_COLUMNS[label % len(CARD_COLUMNS)], amount)
+            for label, amount in own.cards.totals().items()
+        ]
+        readings += [(member, "peak", peak) for member, peak in own.memory.totals().items()]
+        for member, name, amount in readings if len(own.cards.spans) or len(own.memory.spans) else ():
+            rank = member & RANK_MASK
+            card = sums[member - rank + first.get(rank, rank)]
+            card[name] = max(card[name], amount) if name == "peak" else card[name] + amount
     return [
-        Card(
+        GpuUse(
             keys.member_label(Key(POWER, Scope.RANK_SAMPLE), member),
-            own[UTILIZATION][1] / own[UTILIZATION][0] if UTILIZATION in own else None,
-            max((own[name][2] for name in MEMORY if name in own), default=None),
-            own[POWER][3] / 3.6e6 if POWER in own else None,
+            card["utilization_sum"] / card["utilization_samples"] if card["utilization_samples"] else None,
+            card.get("peak"),
+            card["joules"] / 3.6e6 if card["power_samples"] else None,
         )
-        for member, own in sums.items()
+        for member, card in sorted(sums.items(), key=lambda item: (item[0] & RANK_MASK, item[0]))
     ]
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from trackmerge.model import keys
 from trackmerge.model.redaction import printable
-from trackmerge.report.account.whole import PARTS, Account, Card
+from trackmerge.report.account.whole import PARTS, Account, GpuUse
 
 CAUSES = {
     "startup": "starting up",
@@ -44,7 +44,8 @@ def sentence(account: Account) -> str:
         return "Nothing has been logged yet."
     part = max((part for part in PARTS if part != "compute"), key=seconds.__getitem__)
     return (
-        f"The largest loss is {CAUSES[part]}: {duration(seconds[part])} of the run's {duration(wall)} "
+        f"The largest loss is {CAUSES[part]}: {duration(seconds[part])} of the run's {'last ' * bool(account.last)}"
+        f"{duration(wall)} "
         f"({seconds[part] / wall:.0%})."
     )
 
@@ -82,7 +83,7 @@ def figures(account: Account) -> Iterator[str]:
     yield from _cards(account.gpus)
 
 
-def _cards(cards: list[Card]) -> Iterator[str]:
+def _cards(cards: list[GpuUse]) -> Iterator[str]:
     shown = cards
     if len(cards) > _MAX_CARDS:
         ordered = sorted(cards, key=lambda card: card.utilization_percent or 0)
@@ -94,14 +95,14 @@ def _cards(cards: list[Card]) -> Iterator[str]:
             [value for card in cards if (value := getattr(card, name)) is not None]
             for name in ("utilization_percent", "peak_memory_gib", "energy_kwh")
         )
-        whole = Card(
+        whole = GpuUse(
             "", statistics.fmean(busy) if busy else None, max(memory, default=None), sum(energy) or None
         )
         which = "" if shown is cards else " Above are the three least busy, and the busiest."
         yield f"All {len(cards):,} GPUs: {_readings(whole)}.{which}"
 
 
-def _readings(card: Card) -> str:
+def _readings(card: GpuUse) -> str:
     forms = (
         (card.utilization_percent, "{}% busy"),
         (card.peak_memory_gib, "{} GiB at the peak"),

@@ -1,0 +1,28 @@
+"""Runs the `trackmerge` command in this process."""
+
+import csv
+import json
+
+from click.testing import CliRunner
+
+from trackmerge.cli import main
+
+
+def command(*arguments, code=0):
+    """Gives stdout and stderr together."""
+    return _invoke(arguments, code).output
+
+
+def summary(run, *options):
+    return json.loads(_invoke(("summary", run, "--json", *options)).stdout)
+
+
+def export(run, *options):
+    """A dict for each line."""
+    return list(csv.DictReader(_invoke(("export", run, *options)).stdout.splitlines(True)))
+
+
+def _invoke(arguments, code=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result

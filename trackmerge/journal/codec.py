@@ -1,0 +1,121 @@
+"""The bytes of format 3: of a record, and of the state that is saved beside the records."""
+
+from __future__ import annotations
+
+import io
+import zlib
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+
+from trackmerge.model.records import POINT, SHARE, Finding, Key, Points, Record, Table, find_extremes
+
+T = TypeVar("T")
+
+UNREADABLE = (msgspec.DecodeError, zlib.error, ValueError, IndexError, EOFError)
+# A point's other columns follow from its shares.
+_STORED_COLUMNS = ("key", "visit", "revision", "count", "slot", "step", "time")
+
+
+class _Head(msgspec.Struct, omit_defaults=True):
+    """All of a record but its points. A new kind of fact is a new field here, which older readers skip."""
+
+    time: float = 0.0
+    step: int | None = None
+    points_before: int = 0
+    dropped: int = 0
+    ranks_ended: bool = False
+    findings: list[Finding] = []
+    names: list[str] = []
+
+
+class _Layout(msgspec.Struct, omit_defaults=True):
+    """What says whose the values are. It repeats itself, and so is compressed."""
+
+    keys: list[Key]
+    columns: list[bytes]
+    members: bytes = b""
+    weights: bytes = b""
+    changes: bytes = b""
+    axes: list[dict[str, float]] = []
+    point_axes: list[int] = []
+
+
+class _Tail(msgspec.Struct, array_like=True):
+    """A record's points. Measured values would hardly shrink, so they are not compressed."""
+
+    layout: bytes
+    merged: bytes
+    shares: bytes
+
+
+_read_head = msgspec.msgpack.Decoder(_Head).decode
+_read_layout = msgspec.msgpack.Decoder(_Layout).decode
+_read_tail = msgspec.msgpack.Decoder(_Tail).decode
+
+
+def encode(record: Record) -> tuple[bytes, bytes]:
+    """The head and the tail of the record's block."""
+    head = msgspec.msgpack.encode(_Head(*(getattr(record, name) for name in _Head.__struct_fields__)))
+    table, shares = record.points.table, record.points.shares
+    if not len(table):
+        return head, b""
+    layout = _Layout(
+        record.points.keys,
+        [table[name].tobytes() for name in _STORED_COLUMNS],
+        np.diff(shares["member"], prepend=np.uint32(0)).tobytes(),
+        shares["weight"].tobytes(),
+        record.points.changes.tobytes() if record.points.changes.any() else b"",
+        record.axes,
+        record.point_axes,
+    )
+    compressed = zlib.compress(msgspec.msgpack.encode(layout), 1)
+    return head, msgspec.msgpack.encode(
+        _Tail(compressed, table["value"].tobytes(), shares["value"].tobytes())
+    )
+
+
+def decode(head: bytes, tail: bytes) -> Record:
+    """With an empty tail, the record has no points."""
+    record = Record(**msgspec.structs.asdict(_read_head(head)))
+    if not tail:
+        return record
+    stored = _read_tail(tail)
+    layout = _read_layout(zlib.decompress(stored.layout))
+    table, shares = np.zeros(len(stored.merged) // 8, POINT), np.empty(len(stored.shares) // 8, SHARE)
+    for name, column in zip(_STORED_COLUMNS, layout.columns, strict=True):
+        table[name] = np.frombuffer(column, POINT[name])
+    table["value"] = np.frombuffer(stored.merged, "<f8")
+    shares["member"] = np.cumsum(np.frombuffer(layout.members, "<u4"), dtype=np.uint32)
+    shares["value"], shares["weight"] = (
+        np.frombuffer(stored.shares, "<f8"),
+        np.frombuffer(layout.weights, "<f8"),
+    )
+    if len(shares):
+        find_extremes(table, shares)
+    else:
+        table["min"] = table["max"] = np.nan
+    changes = np.frombuffer(layout.changes or bytes(len(shares)), np.uint8)
+    record.points = Points(layout.keys, table, shares, changes)
+    record.axes, record.point_axes = layout.axes, layout.point_axes
+    return record
+
+
+def pack(state: object) -> bytes:
+    """For structs that hold numpy arrays."""
+    return zlib.compress(msgspec.msgpack.encode(state, enc_hook=_pack_array), 1)
+
+
+def unpack(data: bytes, kind: type[T]) -> T:
+    return msgspec.msgpack.decode(zlib.decompress(data), type=kind, dec_hook=_unpack_array)
+
+
+def _pack_array(array: Table) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _unpack_array(kind: type, data: bytes) -> Any:
+    return np.load(io.BytesIO(data), allow_pickle=False)

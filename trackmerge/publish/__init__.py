@@ -1,0 +1,1 @@
+"""Brings the journal to the sinks: read from a cursor, thin, route to a name, and write."""
