@@ -43,7 +43,7 @@ TIGHT = {
     "history": {
         "merge.history._RECENT_BYTES": 800,
         "merge.history._RECENT_BYTES_PER_RANK": 0,
-        "merge.history._SHELF_BYTES": 600,
+        "merge.history._SEGMENT_BYTES": 600,
         "hub.pipeline.RECENT_BYTES": 0,
     },
     "turns": {"merge.inbox._CELLS_PER_TURN": 6, "merge.merger._POINTS_PER_BATCH": 3},

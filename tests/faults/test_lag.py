@@ -11,7 +11,7 @@ from tests.support.simulation import Simulation
 def short_horizon(monkeypatch):
     """It holds about 6,000 points, so these stand for jobs that log fifty times as much."""
     monkeypatch.setattr("trackmerge.merge.history._RECENT_BYTES", 400_000)
-    monkeypatch.setattr("trackmerge.merge.history._SHELF_BYTES", 2**15)
+    monkeypatch.setattr("trackmerge.merge.history._SEGMENT_BYTES", 2**15)
     monkeypatch.setattr("trackmerge.hub.pipeline.RECENT_BYTES", 0)
 
 
@@ -44,7 +44,7 @@ def test_a_point_is_whole_if_its_rank_lags_by_less_than_the_stall_timeout(tmp_pa
 
 
 def test_past_the_room_for_such_points_late_values_are_counted(tmp_path, monkeypatch):
-    monkeypatch.setattr("trackmerge.merge.history._SHELVED_BYTES", 100_000)
+    monkeypatch.setattr("trackmerge.merge.history._OLDER_BYTES", 100_000)
     job = Simulation(tmp_path, 2, max_values_per_minute=100)
     train(job, 140, 20, lag=60, steps=800)
     dropped, partial = job.close().values("health/dropped_values")[-1], ranks_of_points(job)[1]

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.simulation import Simulation, unpacked
 from trackmerge.merge import places, thinning
-from trackmerge.merge.grouping import group
+from trackmerge.merge.inbox import group
 from trackmerge.merge.roster import Roster
 from trackmerge.model.frames import Cells, frame_interval
 from trackmerge.model.records import CELL, Statistic

@@ -7,13 +7,9 @@ from collections.abc import Callable
 
 import msgspec
 
-from trackmerge.diagnosis.crash import Crashes
-from trackmerge.diagnosis.divergence import Divergence
-from trackmerge.diagnosis.heavy_stage import HeavyStage
-from trackmerge.diagnosis.imbalance import Imbalance
-from trackmerge.diagnosis.input_bound import InputBound
-from trackmerge.diagnosis.lost import LostRanks
-from trackmerge.diagnosis.nonfinite import FirstNonfinite
+from trackmerge.diagnosis.bottlenecks import HeavyStage, Imbalance, InputBound
+from trackmerge.diagnosis.failures import Crashes, LostRanks
+from trackmerge.diagnosis.numerics import Divergence, FirstNonfinite
 from trackmerge.diagnosis.rule import Evidence, Rule
 from trackmerge.diagnosis.stall import Stalls
 from trackmerge.diagnosis.straggler import Stragglers

@@ -1,29 +1,79 @@
-"""Notices that the whole job has stopped, says for whom it is waiting, and says when it goes on."""
+"""Notices that the whole job has stopped, says for whom it is waiting, and says when it goes on.
+
+A job has stalled when no rank has made progress for the stall timeout, and for several times its longest recent gap.
+The finding then blames the ranks that have fallen silent, or else those that the others wait for in a collective.
+If there are none, it shows where the ranks are.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from typing import NamedTuple
 
 import numpy as np
 
 from trackmerge.diagnosis.deadlock import Deadlock, analyse
-from trackmerge.diagnosis.progress import Progress
 from trackmerge.diagnosis.rule import Evidence, list_ranks, name_rank
 from trackmerge.merge.roster import Rank, Roster
 from trackmerge.model.config import Config
 from trackmerge.model.frames import Queues
 from trackmerge.model.records import Finding, Points
 
+# A gap stays "recent" for this long, or for so many times its own length.
+_GAP_MEMORY, _GAP_MEMORY_FACTOR = 600.0, 50
+_JITTER = 0.25  # A frame's time on the way makes one moment of progress look like several.
+
+
 _GAP_FACTOR = 3
 _PAUSE_FACTOR = 2
 _STACK_WAIT = 15.0  # A rank that has never logged sends its stack only now and then.
-_LOOK_INTERVAL = 0.5
+_CHECK_INTERVAL = 0.5
 _MAX_STACKS = 2
 
 
-class _Sighting(NamedTuple):
+class Progress:
+    """Follows when the job last made progress, and how long it has recently gone without.
+
+    Progress is a log, a call of the model, a timed block, or bytes moved, on any rank. So is joining the job.
+    """
+
+    def __init__(self, roster: Roster) -> None:
+        self.latest = -math.inf
+        self.begun = False  # Some rank has logged or timed something.
+        self._roster = roster
+        self._joined = 0
+        self._gaps: deque[tuple[float, float]] = deque()  # Length and end; each is longer than the next.
+
+    @property
+    def longest_gap(self) -> float:
+        return self._gaps[0][0] if self._gaps else 0.0
+
+    def follow(self, now: float) -> float | None:
+        """If there has been progress since the last call, returns how long the job had gone without."""
+        latest, joined, begun = -math.inf, 0, self.begun
+        for rank in self._roster.ranks:
+            beat, joined = rank.heartbeat, joined + bool(rank.origin)
+            if beat.idle is not None:
+                latest, self.begun = max(latest, rank.heard - beat.idle), True
+            if beat.since_io is not None:
+                latest = max(latest, rank.heard - beat.since_io)
+        if joined > self._joined and not self.begun:
+            latest, self._joined = now, joined
+        if latest <= self.latest + _JITTER:
+            return None
+        gap, gaps, self.latest = latest - self.latest, self._gaps, latest
+        if begun and gap < math.inf:
+            while gaps and gaps[-1][0] <= gap:
+                gaps.pop()
+            gaps.append((gap, latest))
+        # Gaps age by progress, so that none is forgotten while the next one is under way.
+        while gaps and latest - gaps[0][1] > max(_GAP_MEMORY, _GAP_MEMORY_FACTOR * gaps[0][0]):
+            gaps.popleft()
+        return gap
+
+
+class _Snapshot(NamedTuple):
     """The last stack that a rank has sent since the job stopped, and what came with it."""
 
     stack: str = ""
@@ -37,10 +87,10 @@ class Stalls:
         self._roster, self._timeout = roster, config.stall_timeout
         self._progress = Progress(roster)
         self._timed_step: int | None = None  # For a job that is timed, but logs nothing.
-        self._sightings: dict[int, _Sighting] = {}
-        self._looked = -math.inf
-        self._shared: set[frozenset[str]] = set()
-        self._said = self._blamed = False  # After a report that blames no one, a rank may still be named.
+        self._snapshots: dict[int, _Snapshot] = {}
+        self._checked = -math.inf
+        self._reported_stacks: set[frozenset[str]] = set()
+        self._reported = self._blamed = False  # After a report that blames no one, a rank may still be named.
         self._undecided = False
 
     def examine(self, evidence: Evidence) -> list[Finding]:
@@ -49,17 +99,17 @@ class Stalls:
         if not evidence.is_turn:
             return []
         if (gap := self._progress.follow(evidence.now)) is not None:
-            said, self._said, self._blamed, self._undecided = self._said, False, False, False
-            self._sightings.clear()
+            reported, self._reported, self._blamed, self._undecided = self._reported, False, False, False
+            self._snapshots.clear()
             text = f"the stall is over: the job made progress again after {gap:,.0f} s."
-            if said:
+            if reported:
                 return [Finding("resumed", None, evidence.wall, self._last_step, "The stall is over", text)]
-        if evidence.closing or self._blamed or evidence.now - self._looked < _LOOK_INTERVAL:
+        if evidence.closing or self._blamed or evidence.now - self._checked < _CHECK_INTERVAL:
             return []
-        self._looked = evidence.now
+        self._checked = evidence.now
         if (finding := self._check(evidence.now, evidence.wall)) is None:
             return []
-        self._said, self._blamed = True, finding.rank is not None
+        self._reported, self._blamed = True, finding.rank is not None
         return [finding]
 
     @property
@@ -81,7 +131,7 @@ class Stalls:
         heard = [rank for rank in live if now - rank.heard <= self._roster.least_silence]
         for rank in heard:
             if rank.heartbeat.stack:
-                self._sightings[rank.status.rank] = _Sighting(rank.heartbeat.stack, rank.heartbeat.queues)
+                self._snapshots[rank.status.rank] = _Snapshot(rank.heartbeat.stack, rank.heartbeat.queues)
         # Each rank must itself have said that it is still stuck, or have fallen silent.
         if (
             len(ranks) < 2
@@ -89,11 +139,11 @@ class Stalls:
             or min(rank.heard for rank in heard) - self._progress.latest < patience
         ):
             return None
-        queues = {r.status.rank: seen for r in heard if (seen := self._sight(r).queues) is not None}
+        queues = {r.status.rank: seen for r in heard if (seen := self._snapshot(r).queues) is not None}
         if len(queues) < len(heard) and quiet < patience + _STACK_WAIT:
             return None
         if any(r.status.state == "lost" and r.heard > self._progress.latest - patience for r in ranks):
-            return None  # That is the cause, and it has been said.
+            return None  # That is the cause, and it has been reported.
         blocked = [rank.status.rank for rank in heard if rank.heartbeat.in_collective]
         deadlock = analyse(queues, blocked)
         if not (self._progress.begun or deadlock.lines or deadlock.culprits or blocked):
@@ -112,8 +162,8 @@ class Stalls:
         worth_saying = first and (len(live) > 1 or deadlock.lines)
         return self._alike(heard, lead, deadlock, wall) if worth_saying else None
 
-    def _sight(self, rank: Rank) -> _Sighting:
-        return self._sightings.get(rank.status.rank, _Sighting())
+    def _snapshot(self, rank: Rank) -> _Snapshot:
+        return self._snapshots.get(rank.status.rank, _Snapshot())
 
     def _frozen(self, silent: list[Rank], lead: str, deadlock: Deadlock, now: float, wall: float) -> Finding:
         first, *more = silent = sorted(silent, key=lambda rank: rank.heard)
@@ -133,29 +183,31 @@ class Stalls:
             f"{deadlock.charge}. It is {self._place(first)}."
         ]
         lines += deadlock.lines
-        for rank in list({self._sight(rank).stack: rank for rank in reversed(culprits)}.values())[::-1][:3]:
+        for rank in list({self._snapshot(rank).stack: rank for rank in reversed(culprits)}.values())[::-1][
+            :3
+        ]:
             lines += [f"Rank {rank.status.rank} is {self._place(rank)}, at:"]
-            lines += [self._sight(rank).stack or "  (no stack came)"]
+            lines += [self._snapshot(rank).stack or "  (no stack came)"]
         numbers = set(deadlock.culprits)
         if rest := [rank for rank in heard if rank.status.rank not in numbers]:
-            usual = Counter(self._sight(rank).stack for rank in rest).most_common(1)[0][0]
-            typical = next(rank for rank in rest if self._sight(rank).stack == usual)
+            usual = Counter(self._snapshot(rank).stack for rank in rest).most_common(1)[0][0]
+            typical = next(rank for rank in rest if self._snapshot(rank).stack == usual)
             lines += [f"Rank {typical.status.rank}, like most of the rest, is {self._place(typical)}, at:"]
             lines += usual.splitlines()[-6:]
         return self._blame(culprits, wall, lines)
 
     def _alike(self, heard: list[Rank], lead: str, deadlock: Deadlock, wall: float) -> Finding | None:
-        stacks = Counter(self._sight(rank).stack for rank in heard)
-        if frozenset(stacks) in self._shared:
+        stacks = Counter(self._snapshot(rank).stack for rank in heard)
+        if frozenset(stacks) in self._reported_stacks:
             return None
-        self._shared.add(frozenset(stacks))
-        comfort = "" if deadlock.lines else " If this is a long evaluation or checkpoint, all is well."
-        lines = [f"{lead}, and no rank stands out.{comfort}", *deadlock.lines]
+        self._reported_stacks.add(frozenset(stacks))
+        caveat = "" if deadlock.lines else " If this is a long evaluation or checkpoint, all is well."
+        lines = [f"{lead}, and no rank stands out.{caveat}", *deadlock.lines]
         for state, words in (("closed", "Closed already"), ("awaited", "Not connected yet")):
             if gone := [rank.status.rank for rank in self._roster.ranks if rank.status.state == state]:
                 lines.append(f"{words}: {list_ranks(gone)}.")
         for stack, _ in stacks.most_common(_MAX_STACKS):
-            there = [rank.status.rank for rank in heard if self._sight(rank).stack == stack]
+            there = [rank.status.rank for rank in heard if self._snapshot(rank).stack == stack]
             everyone = len(there) == len(self._roster.ranks)
             lines += ["All ranks are at:" if everyone else f"The stack of {list_ranks(there)}:", stack]
         return Finding(

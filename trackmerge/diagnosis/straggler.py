@@ -5,20 +5,31 @@ Whole steps say nothing, because ranks that wait for each other all take equally
 
 from __future__ import annotations
 
+from collections import defaultdict, deque
 from typing import NamedTuple
 
 import numpy as np
 
 from trackmerge.diagnosis.rule import Evidence, list_ranks
-from trackmerge.diagnosis.throttling import Throttling
 from trackmerge.diagnosis.work import Peers, blame_collector, place_of
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
-from trackmerge.model.records import Finding, Table
+from trackmerge.model.records import RANK_MASK, Finding, Points, Table
 
 _LEAST_SHARE = 0.08  # Of a step.
 _LEAST_MS = 2.0
 _LATE_STEPS = 0.8
+
+
+_THROTTLE_REASONS = {
+    "gpu/throttled_thermal": "heat",
+    "gpu/throttled_power": "its power limit",
+    "gpu/throttled_hardware": "a hardware slowdown",
+}
+_CLOCK = "gpu/sm_clock_mhz"
+_SAMPLES_KEPT = 10
+_THROTTLED_SHARE = 0.3
+_SLOW_CLOCK = 0.95
 
 
 class _Verdict(NamedTuple):
@@ -104,3 +115,43 @@ def _excess(times: Table, suspect: int) -> Table:
     """For each step, how far the suspect is above the median of the others."""
     excess: Table = times[:, suspect] - np.median(np.delete(times, suspect, axis=1), axis=1)
     return excess
+
+
+class Throttling:
+    """Keeps the latest GPU samples that can explain why a rank is slow, for the text of a straggler's finding."""
+
+    def __init__(self) -> None:
+        self._recent: dict[str, deque[Table]] = defaultdict(lambda: deque(maxlen=_SAMPLES_KEPT))
+
+    def observe(self, points: Points) -> None:
+        wanted = np.array([key.sampled and key.name in (*_THROTTLE_REASONS, _CLOCK) for key in points.keys])
+        indices = np.flatnonzero(wanted[points.table["key"]]).tolist()
+        bounds = points.bounds() if indices else []
+        for index in indices:
+            name = points.keys[points.table["key"][index]].name
+            self._recent[name].append(points.shares[bounds[index] : bounds[index + 1]].copy())
+
+    def describe(self, rank: int, peers: list[int]) -> str:
+        """A sentence or two, or nothing if the rank's GPU is not known to be held back more than its peers'."""
+        flags = {reason: self._readings(name, rank, peers) for name, reason in _THROTTLE_REASONS.items()}
+        reasons = [
+            reason
+            for reason, (own, others) in flags.items()
+            if len(own) and len(others) and own.mean() - others.mean() >= _THROTTLED_SHARE
+        ]
+        sentences = [f"Its GPU is throttled by {' and '.join(reasons)}."] if reasons else []
+        own, others = self._readings(_CLOCK, rank, peers)
+        if len(own) and len(others) and np.median(own) < _SLOW_CLOCK * np.median(others):
+            sentences.append(
+                f"Its GPU runs at {np.median(own):,.0f} MHz, the others at {np.median(others):,.0f}."
+            )
+        return " ".join(sentences)
+
+    def _readings(self, name: str, rank: int, peers: list[int]) -> tuple[Table, Table]:
+        """The rank's own, and those of its peers."""
+        if not self._recent[name]:
+            return np.empty(0), np.empty(0)
+        shares = np.concatenate(self._recent[name])
+        shares = shares[np.isin(shares["member"] & RANK_MASK, peers)]
+        own = shares["member"] & RANK_MASK == rank
+        return shares["value"][own], shares["value"][~own]

@@ -1,4 +1,8 @@
-"""Keeps published points for as long as a late value may correct them."""
+"""Keeps published points for as long as a late value may correct them.
+
+There are two tiers. The recent one has every point, up to a size. When a point leaves it, the older tier keeps the
+point only if it lacks a rank, and only until that rank is overdue.
+"""
 
 from __future__ import annotations
 
@@ -15,13 +19,13 @@ from trackmerge.model.records import Table
 _RECENT_BYTES = 32 * 2**20
 _RECENT_BYTES_PER_RANK = 2**14
 # Enough for 10,000 points a second, each with the shares of seven ranks, over the default stall timeout.
-_SHELVED_BYTES = 320 * 2**20
-_SHELF_BYTES = 2**20  # Smaller shelves are joined.
+_OLDER_BYTES = 320 * 2**20
+_SEGMENT_BYTES = 2**20  # Smaller segments are joined.
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1
 
 
-class _Shelf:
-    """Points, each of which can be taken once. One that has no shares stays."""
+class _Segment:
+    """A fixed batch of points, indexed by place. Taking a point marks it as gone, unless it has no shares."""
 
     def __init__(self, points: Bundle) -> None:
         self._points = points
@@ -35,7 +39,7 @@ class _Shelf:
     def empty(self) -> bool:
         return not self._present.any()
 
-    def rest(self) -> Bundle:
+    def remaining(self) -> Bundle:
         return self._points.where(self._present)
 
     def take(self, wanted: Table, slots: Table) -> Bundle | None:
@@ -48,34 +52,34 @@ class _Shelf:
         return self._points.take(at)
 
 
-class _Rack:
-    """Shelves, the oldest first."""
+class _Tier:
+    """A queue of segments, the oldest first. `size` is in bytes."""
 
     def __init__(self) -> None:
-        self.shelves: deque[_Shelf] = deque()
+        self.segments: deque[_Segment] = deque()
         self.size = 0
 
     def add(self, points: Bundle) -> None:
-        # As in counting in binary, so that shelves are few and a point is copied only a few times.
-        while self.shelves and self.shelves[-1].size < min(2 * points.size, _SHELF_BYTES - points.size):
-            self.size -= self.shelves[-1].size
-            points = Bundle.joined([self.shelves.pop().rest(), points])
+        # Segments of like size are joined, so that there are few and a point is copied only a few times.
+        while self.segments and self.segments[-1].size < min(2 * points.size, _SEGMENT_BYTES - points.size):
+            self.size -= self.segments[-1].size
+            points = Bundle.joined([self.segments.pop().remaining(), points])
         if len(points.table):
-            self.shelves.append(_Shelf(points))
-            self.size += self.shelves[-1].size
+            self.segments.append(_Segment(points))
+            self.size += self.segments[-1].size
 
-    def pop_oldest(self) -> _Shelf:
-        self.size -= self.shelves[0].size
-        return self.shelves.popleft()
+    def pop_oldest(self) -> _Segment:
+        self.size -= self.segments[0].size
+        return self.segments.popleft()
 
 
 class History:
-    """The most recent points are all kept. Older ones stay if they lack a rank, until that rank is overdue."""
+    """The published points that can still be corrected."""
 
     def __init__(self, world_size: int, keys: Numbering) -> None:
         self.keeps_all = False  # Frames are being replayed, whose points must all be found again.
         self._world_size, self._keys = world_size, keys
-        self._recent, self._older = _Rack(), _Rack()
+        self._recent, self._older = _Tier(), _Tier()
         # For each key: its highest slot so far, and the range of its slots that are no longer recent.
         self._highest = self._left_from = self._left_to = np.empty(0, np.int64)
 
@@ -86,7 +90,7 @@ class History:
         # Older points take their room from the ranks' part, so that a large job's memory does not grow.
         room = _RECENT_BYTES + max(_RECENT_BYTES_PER_RANK * self._world_size - self._older.size, 0)
         while self._recent.size > room:
-            leaving = self._recent.pop_oldest().rest()
+            leaving = self._recent.pop_oldest().remaining()
             keys, _, slots = self._split(leaving.table["place"])
             np.minimum.at(self._left_from, keys, slots)
             np.maximum.at(self._left_to, keys, slots)
@@ -95,18 +99,19 @@ class History:
             self._older.add(leaving.where(lacking | self.keeps_all))
 
     def take(self, wanted: Table) -> Bundle:
-        """Those of these places that are remembered, in any order."""
+        """Removes and returns the points at these places, as far as they are kept, in any order."""
         keys, _, slots = self._split(wanted)
         known = slots <= self._highest[keys]
         wanted, slots, taken = wanted[known], np.unique(slots[known]), []
-        for shelf in reversed((*self._older.shelves, *self._recent.shelves)) if len(wanted) else ():
-            if (points := shelf.take(wanted, slots)) is not None and len(points.table):
+        for segment in reversed((*self._older.segments, *self._recent.segments)) if len(wanted) else ():
+            if (points := segment.take(wanted, slots)) is not None and len(points.table):
                 taken.append(points)
                 if not len(wanted := wanted[~np.isin(wanted, points.table["place"])]):
                     break
         return Bundle.joined(taken)
 
     def may_have_left(self, wanted: Table) -> Table:
+        """Which of these places lie in the range of slots that their key has had to give up."""
         keys, _, slots = self._split(wanted)
         inside: Table = (self._left_from[keys] <= slots) & (slots <= self._left_to[keys])
         return inside
@@ -118,11 +123,11 @@ class History:
 
     def expire(self, before: float) -> None:
         """Forgets the older points that have had nothing since `before`, and the oldest past the limit."""
-        if (rack := self._older).shelves and not self.keeps_all:
-            rack.shelves = deque(each for each in rack.shelves if each.arrived >= before and not each.empty)
-            rack.size = sum(shelf.size for shelf in rack.shelves)
-            while rack.size > _SHELVED_BYTES:
-                rack.pop_oldest()
+        if (tier := self._older).segments and not self.keeps_all:
+            tier.segments = deque(each for each in tier.segments if each.arrived >= before and not each.empty)
+            tier.size = sum(segment.size for segment in tier.segments)
+            while tier.size > _OLDER_BYTES:
+                tier.pop_oldest()
 
     def _split(self, wanted: Table) -> tuple[Table, Table, Table]:
         self._make_room()

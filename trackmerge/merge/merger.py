@@ -12,12 +12,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from trackmerge.merge import places, readiness
-from trackmerge.merge.grouping import Sent, group, ranks_and_values
+from trackmerge.merge import places
 from trackmerge.merge.history import History
-from trackmerge.merge.inbox import Inbox
+from trackmerge.merge.inbox import Inbox, Sent, group, ranks_and_values
 from trackmerge.merge.numbering import Numbering
-from trackmerge.merge.pending import Pending
+from trackmerge.merge.pending import JOIN_WAIT, OpenCells, Pending, RankProgress, ready
 from trackmerge.merge.places import HELD, Bundle
 from trackmerge.merge.reduce import latest_shares, summarise
 from trackmerge.merge.roster import Roster
@@ -63,7 +62,7 @@ class Merger:
             self.inbox.add(self._open.pop(rank), self._roster.ranks[rank].caught_up)
         yield from self._merge_due()
         expected, caught_up = self._roster.expected(), self._roster.caught_up()
-        still_open = readiness.OpenCells(list(self._open.values()))
+        still_open = OpenCells(list(self._open.values()))
         while True:
             self._collect(now)
             oldest = self.inbox.oldest()
@@ -81,7 +80,7 @@ class Merger:
     @property
     def lag_allowed(self) -> float:
         """For how long a point that lacks a rank is sure to be kept."""
-        return self._roster.patience + readiness.JOIN_WAIT
+        return self._roster.patience + JOIN_WAIT
 
     @property
     def behind(self) -> bool:
@@ -183,10 +182,10 @@ class Merger:
         owners = np.repeat(late.table["place"], late.table["count"]).tolist()
         self.dropped += len(set(zip(owners, late.shares["member"].tolist(), strict=True)))
 
-    def _ready(self, expected: list[int], caught_up: float, still_open: readiness.OpenCells) -> Table:
+    def _ready(self, expected: list[int], caught_up: float, still_open: OpenCells) -> Table:
         if len(expected) < len(self._roster.ranks):
             expected = list({*expected, *self.inbox.ranks()})
-        ranks = readiness.Situation(
+        ranks = RankProgress(
             expected,
             everyone=len(expected) == len(self._roster.ranks),
             caught_up=caught_up,
@@ -194,7 +193,7 @@ class Merger:
             backlog=bool(self.inbox.size),
             replaying=self._history.keeps_all,
         )
-        return readiness.ready(self._pending, self.numbering.traits, ranks)
+        return ready(self._pending, self.numbering.traits, ranks)
 
     def _merge_due(self) -> Iterator[Points]:
         while len(batch := self._due[:_POINTS_PER_BATCH]):

@@ -39,7 +39,7 @@ def split(places: Table) -> tuple[Table, Table, Table]:
 
 
 class Bundle(NamedTuple):
-    """Each record of `table` owns the next `count` shares."""
+    """Points with their shares. Each record of `table` owns the next `count` shares."""
 
     table: Table
     shares: Table

@@ -58,7 +58,7 @@ class _Device(NamedTuple):
         return ROOT / f"sys/class/drm/renderD{self.render_minor}/device"
 
 
-class AmdCard:
+class AmdReader:
     """Reads the sensors in a card's folder."""
 
     def __init__(self, folder: Path, label: str, fields: dict[Key, _Field]) -> None:
@@ -102,10 +102,10 @@ class Amd:
         self._fields = {**_DEFAULT, **{key: field for key, field in _EXTRA.items() if key.name in wanted}}
         self._all = _devices()
         self._visible = _visible([device for device in self._all if _may_open(device)])
-        self._cards: dict[_Device, AmdCard | None] = {}
+        self._cards: dict[_Device, AmdReader | None] = {}
         self.has_driver, self.count = bool(self._all), len(self._visible)
 
-    def card(self, index: int, uuid: str) -> AmdCard | None:
+    def card(self, index: int, uuid: str) -> AmdReader | None:
         # torch's UUID holds even if the variables were set later, but cannot tell partitions apart.
         named = [device for device in self._all if device.uuid and device.uuid == _from_torch(uuid)]
         found = named if len(named) == 1 else self._visible[index : index + 1]
@@ -116,7 +116,7 @@ class Amd:
     def close(self) -> None:
         pass
 
-    def _open(self, device: _Device) -> AmdCard | None:
+    def _open(self, device: _Device) -> AmdReader | None:
         """Only a card's first partition has the sensors, and they measure the whole card."""
         siblings = [other for other in self._all if other.uuid == device.uuid] if device.uuid else [device]
         folders = [*(other.folder for other in siblings), ROOT / "sys/bus/pci/devices" / device.address]
@@ -129,7 +129,7 @@ class Amd:
         fields = {key: field for key, field in self._fields.items() if first or key.op is not Op.SUM}
         name = _text(folder / "product_name") or "AMD GPU"
         partition = "" if first and len(siblings) == 1 else f" renderD{device.render_minor}"
-        return AmdCard(folder, f"{name} {device.uuid or device.address}{partition}", fields)
+        return AmdReader(folder, f"{name} {device.uuid or device.address}{partition}", fields)
 
 
 def _devices() -> list[_Device]:

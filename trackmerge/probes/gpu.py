@@ -10,7 +10,7 @@ from collections.abc import Callable
 from trackmerge.probes import Readings, cuda
 from trackmerge.probes.amd import Amd
 from trackmerge.probes.nvidia.nvml import Nvml
-from trackmerge.probes.vendor import Card, Vendor, matching
+from trackmerge.probes.vendor import CardReader, Vendor, matching
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class GpuProbe:
             readings.update(self._devices.memory.get(index, {}))
         return parts
 
-    def cards(self) -> list[Card]:
+    def cards(self) -> list[CardReader]:
         return [card for index in self._indices() if (card := self._card(index))]
 
     def close(self) -> None:
@@ -70,7 +70,7 @@ class GpuProbe:
             return [0]
         return [self._local_rank] if self._local_rank < count else []
 
-    def _card(self, index: int) -> Card | None:
+    def _card(self, index: int) -> CardReader | None:
         uuids = self._devices.uuids
         return self._vendor.card(index, uuids[index] if index < len(uuids) else "")
 

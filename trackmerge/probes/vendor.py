@@ -9,7 +9,7 @@ from typing import Protocol
 from trackmerge.probes import Readings
 
 
-class Card(Protocol):
+class CardReader(Protocol):
     """One of torch's devices. `errors` says, for each field that has failed, why."""
 
     label: str
@@ -32,7 +32,7 @@ class Vendor(Protocol):
     def count(self) -> int:
         """How many devices the visible-devices variables leave."""
 
-    def card(self, index: int, uuid: str) -> Card | None:
+    def card(self, index: int, uuid: str) -> CardReader | None:
         """torch's device of this index. `uuid` is torch's own for it, and empty until CUDA has started."""
 
     def close(self) -> None: ...

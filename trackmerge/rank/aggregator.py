@@ -12,7 +12,7 @@ from trackmerge.model.frames import AxisNote
 from trackmerge.model.records import UNLABELLED, WEIGHTED, Key, Op, Scope
 from trackmerge.model.visits import Visits
 from trackmerge.rank.calls import Call, Counted, Signal
-from trackmerge.rank.facts import Facts
+from trackmerge.rank.context import Facts
 from trackmerge.rank.outbox import Cell, Outbox
 from trackmerge.rank.recorder import Recorder
 from trackmerge.rank.values import Observed

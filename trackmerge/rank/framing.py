@@ -15,7 +15,7 @@ from trackmerge.model.records import CELL, Table
 from trackmerge.rank.aggregator import StepAggregator
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.heartbeat import HeartbeatMonitor
-from trackmerge.rank.hub_clock import HubClock
+from trackmerge.rank.link import HubClock
 from trackmerge.rank.outbox import Cell, Outbox
 from trackmerge.rank.sampler import Sampler
 from trackmerge.wire import messages
@@ -47,7 +47,7 @@ class FrameMaker:
         self._sample_interval = config.sample_interval or 1.0
         self._outbox = Outbox(origin.rank, config.max_buffered_values)
         self._aggregator = StepAggregator(context.recorder, self._outbox, config, context.facts)
-        self._facts, context.facts.speaks = context.facts, origin.rank == 0
+        self._facts, context.facts.prints_hints = context.facts, origin.rank == 0
         self._monitor = HeartbeatMonitor(context.activity, config, training_thread)
         self._remarks, self._reports = context.remarks, context.reports
         self._last_slot = self._cells_sent = 0

@@ -1,4 +1,9 @@
-"""Watches the training thread from outside, so that the hub can tell what a quiet rank is doing."""
+"""Watches the training thread from outside, so that the hub can tell what a quiet rank is doing.
+
+The training thread only notes its phase and the time of its latest progress. The sender turns those into the
+heartbeat of each frame. Once the rank has been idle for a while, the sender also looks at the training thread's
+stack, its I/O counters and the state of its collectives, from which the hub explains a stall.
+"""
 
 from __future__ import annotations
 
@@ -9,17 +14,38 @@ import threading
 import traceback
 from types import FrameType
 
+from trackmerge.model.clock import Clock
 from trackmerge.model.config import Config
 from trackmerge.model.frames import Heartbeat, Queues
 from trackmerge.probes import collectives
 from trackmerge.probes.io import Transfers
-from trackmerge.rank.activity import Activity
 
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
 _BLOCKED_AFTER = 1.5
 _STACK_DEPTH = 30
 _INNERMOST = 4  # Beyond these, torch's frames and ours are left out, so that the user's own are in sight.
 _STACK_CHARACTERS = 8_000
+
+
+class Activity:
+    """What the training thread is doing. That thread writes these fields, and the sender reads them."""
+
+    __slots__ = ("_wall", "loader", "model", "paused", "phase", "progressed", "startup", "wrapped")
+
+    def __init__(self, clock: Clock) -> None:
+        self._wall = clock.wall
+        self.progressed: float | None = None  # When a value or a timed phase last came.
+        self.phase = ""
+        self.paused = self.loader = False
+        self.model = 0  # Equal on ranks that run the same instrumented models.
+        self.wrapped = clock.wall()
+        self.startup: float | None = None
+
+    def advance(self) -> None:
+        self.progressed = self._wall()
+
+    def enter(self, phase: str) -> None:
+        self.phase, self.progressed = phase, self._wall()
 
 
 class HeartbeatMonitor:
@@ -32,7 +58,7 @@ class HeartbeatMonitor:
         self._transfers = Transfers(next(native, None))
         self._explains = "stall" not in config.disabled_checks
         self._stack_after, self._queues_after = min(config.stall_timeout / 3, 10.0), config.stall_timeout / 3
-        self._spot: object = None
+        self._position: object = None
         self._since = self._stack_sent = 0.0
         self._counters: object = None
         self._counters_since = 0.0
@@ -49,20 +75,20 @@ class HeartbeatMonitor:
             return beat
         if (top := sys._current_frames().get(self._thread)) is None:
             return beat
-        if (spot := (id(top), top.f_lasti, progressed)) != self._spot:
-            self._spot, self._since = spot, now
+        if (position := (id(top), top.f_lasti, progressed)) != self._position:
+            self._position, self._since = position, now
         beat.in_collective = _DISTRIBUTED in top.f_code.co_filename and now - self._since >= _BLOCKED_AFTER
         if not self._explains:
             return beat
         if (moved := self._transfers.latest(now)) > -math.inf:
             beat.since_io = now - moved
-        queues = self._standing_queues(now)
+        queues = self._stalled_queues(now)
         # A rank that never logs may still be the stuck one, but a stack in its every frame would be costly.
         if (now - self._stack_sent if beat.idle is None else beat.idle) >= self._stack_after:
             self._stack_sent, beat.stack, beat.queues = now, _stack(top), queues
         return beat
 
-    def _standing_queues(self, now: float) -> Queues | None:
+    def _stalled_queues(self, now: float) -> Queues | None:
         """A full dump is slow, and asks the device. So it is taken once, when no group has moved for long."""
         counters = collectives.issued(), len(collectives.groups()), collectives.dump(entries=False)
         if counters != self._counters:
@@ -74,10 +100,10 @@ class HeartbeatMonitor:
 
 def _stack(top: FrameType) -> str:
     frames = list(traceback.walk_stack(top))
-    frames[_INNERMOST:] = [each for each in frames[_INNERMOST:] if not _is_plumbing(each[0])]
+    frames[_INNERMOST:] = [each for each in frames[_INNERMOST:] if not _is_library_frame(each[0])]
     lines = [f'  File "{f.f_code.co_filename}", line {n}, in {f.f_code.co_name}' for f, n in frames]
     return "\n".join(reversed(lines[:_STACK_DEPTH]))[-_STACK_CHARACTERS:].encode(errors="replace").decode()
 
 
-def _is_plumbing(frame: FrameType) -> bool:
+def _is_library_frame(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "trackmerge")

@@ -16,8 +16,8 @@ from trackmerge.model.frames import AxisNote
 from trackmerge.model.notices import Once
 from trackmerge.model.records import Key, Op
 from trackmerge.probes.cuda import Devices
-from trackmerge.rank.activity import Activity
 from trackmerge.rank.calls import Call, Counted, Layout, Signal
+from trackmerge.rank.heartbeat import Activity
 from trackmerge.rank.staging import STAGING
 from trackmerge.rank.values import Reader, Unreadable, flatten, read_step
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from trackmerge.model.notices import Once
 from trackmerge.probes import Readings, cuda
 from trackmerge.rank.context import RankContext
-from trackmerge.rank.hub_clock import HubClock
+from trackmerge.rank.link import HubClock
 
 if TYPE_CHECKING:
     from trackmerge.probes.gpu import GpuProbe

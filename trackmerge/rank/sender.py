@@ -15,8 +15,7 @@ from trackmerge.rank import identity
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.framing import FrameMaker
 from trackmerge.rank.identity import Identity
-from trackmerge.rank.link import HubLink
-from trackmerge.rank.losses import Losses
+from trackmerge.rank.link import HubLink, LossWarnings
 from trackmerge.rank.unstored import UnstoredFrames
 from trackmerge.wire import messages
 from trackmerge.wire.messages import Ack
@@ -38,7 +37,7 @@ class Sender:
     ) -> None:
         origin = Origin(who.rank, os.getpid(), socket.gethostname(), identity.node())
         self._frames = FrameMaker(context, origin, training_thread)
-        self._context, self._link, self._losses = context, link, Losses(who.rank, link)
+        self._context, self._link, self._losses = context, link, LossWarnings(who.rank, link)
         self._unstored = UnstoredFrames()
         self._rank, self._interval = who.rank, frame_interval(who.world_size)
         self._spool: Spool | None = None

@@ -16,7 +16,7 @@ from __future__ import annotations
 import logging
 
 from trackmerge.rank import identity
-from trackmerge.rank.activity import Activity
+from trackmerge.rank.heartbeat import Activity
 from trackmerge.timing.iterations import Iterations
 from trackmerge.timing.parts import EVALUATION, OTHER
 from trackmerge.timing.stopwatch import Moment, Stopwatch

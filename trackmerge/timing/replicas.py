@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trackmerge.model.frames import Checksum
 from trackmerge.probes import collectives, cuda
-from trackmerge.rank.reports import Reports
+from trackmerge.rank.context import Reports
 from trackmerge.rank.staging import STAGING, Copy, PendingScalar
 
 _EARLY = (10, 30, 100)

@@ -11,7 +11,7 @@ import numpy as np
 from trackmerge.model.frames import ARRIVAL, Channel, Survey
 from trackmerge.probes import collectives
 from trackmerge.probes.collectives import Entry, Group
-from trackmerge.rank.hub_clock import HubClock
+from trackmerge.rank.link import HubClock
 from trackmerge.timing.parts import OTHER, WAIT, WORK, Part
 from trackmerge.timing.step_aligner import Iteration
 from trackmerge.timing.timeline import Timeline

@@ -14,7 +14,7 @@ from trackmerge.probes import Rates, Readings
 from trackmerge.probes.nvidia import fields
 from trackmerge.probes.nvidia.gpm import Activity
 
-_FOR_GOOD = (
+_PERMANENT = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_NO_PERMISSION,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -23,7 +23,7 @@ _FOR_GOOD = (
 _MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # By NVML's value type.
 
 
-class Card:
+class NvidiaReader:
     """`errors` says, for each field that has failed, why."""
 
     def __init__(self, handle: Any, label: str, wanted: Container[str]) -> None:
@@ -98,10 +98,10 @@ class Card:
         return readings
 
     def _fail(self, keys: Iterable[Key], error: Any) -> bool:
-        """Says whether the failure is for good."""
+        """Says whether the failure is permanent."""
         names = sorted(key.name for key in keys if key.name in self._wanted)
         self.errors.update(dict.fromkeys(names, str(error)))
-        if names and error.value not in _FOR_GOOD:
+        if names and error.value not in _PERMANENT:
             message = "NVML cannot read %s of %s (%s). Fields that fail are left out; the rest go on."
             self._once.warn(message, names[0], self.label, error)
-        return error.value in _FOR_GOOD
+        return error.value in _PERMANENT

@@ -11,7 +11,7 @@ from typing import Any
 import pynvml
 
 from trackmerge.probes.nvidia import fields
-from trackmerge.probes.nvidia.card import Card
+from trackmerge.probes.nvidia.card import NvidiaReader
 from trackmerge.probes.vendor import matching
 
 
@@ -22,7 +22,7 @@ class Nvml:
 
     def __init__(self, extra_stats: tuple[str, ...] = ()) -> None:
         self._wanted = self.default | matching(self.extra, extra_stats)
-        self._cards: dict[str, Card | None] = {}
+        self._cards: dict[str, NvidiaReader | None] = {}
         try:
             pynvml.nvmlInit()
         except pynvml.NVMLError:
@@ -32,20 +32,20 @@ class Nvml:
         self._visible = self._find_visible() if self.has_driver else []
         self.count = len(self._visible)
 
-    def card(self, index: int, uuid: str) -> Card | None:
+    def card(self, index: int, uuid: str) -> NvidiaReader | None:
         # torch's UUID is certain. The variable's order can differ from CUDA's on a node of unlike cards.
         uuids = [uuid, *self._visible[index : index + 1]]
         if uuids[-1].startswith("MIG-"):
             uuids.reverse()  # For a slice, CUDA may give the UUID of the whole card.
         return next(filter(None, map(self._by_uuid, filter(None, uuids))), None)
 
-    def _by_uuid(self, uuid: str) -> Card | None:
+    def _by_uuid(self, uuid: str) -> NvidiaReader | None:
         """torch gives a UUID without its prefix."""
         if self.has_driver and uuid not in self._cards:
             names = [uuid] if uuid.startswith(("GPU-", "MIG-")) else [f"GPU-{uuid}", f"MIG-{uuid}"]
             handles = (_handle(pynvml.nvmlDeviceGetHandleByUUID, name) for name in names)
             handle = next((handle for handle in handles if handle is not None), None)
-            self._cards[uuid] = None if handle is None else Card(handle, _label(handle), self._wanted)
+            self._cards[uuid] = None if handle is None else NvidiaReader(handle, _label(handle), self._wanted)
         return self._cards.get(uuid)
 
     def close(self) -> None:

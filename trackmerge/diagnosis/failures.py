@@ -1,4 +1,4 @@
-"""Names the rank that raised first, and tells its error from those that follow from it."""
+"""Names the ranks that ended badly: with an error, without closing, or too late for the run."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from trackmerge.diagnosis.rule import Evidence, list_ranks, name_rank
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
 from trackmerge.model.frames import Crash
-from trackmerge.model.records import RANK_MASK, Finding, Points, Table
+from trackmerge.model.records import RANK_MASK, Finding, Points, RankStatus, Table
 
 _SETTLING = 2.0  # For an earlier error that is still on its way.
 _WAIT_FOR_CAUSE = 15.0  # A rank may end its connections long before it exits.
@@ -21,13 +21,16 @@ _MEMORY = {
 
 
 class Crashes:
-    """A failed connection or collective is never the cause while any rank has an error of its own, or is lost."""
+    """Names the rank that raised first, and tells its error from those that follow from it.
+
+    A failed connection or collective is never the cause while any rank has an error of its own, or is lost.
+    """
 
     def __init__(self, roster: Roster, config: Config) -> None:
         self._roster = roster
         self._new: dict[int, Crash] = {}
         self._since = 0.0
-        self._cause = ""  # Once it has been said.
+        self._cause = ""  # Names the first failure, once that has been reported.
         self._memory: dict[str, Table] = {}
 
     def examine(self, evidence: Evidence) -> list[Finding]:
@@ -106,3 +109,32 @@ class Crashes:
             if name in self._memory and np.isfinite(self._memory[name][rank])
         ]
         return f"Its last memory readings: {', '.join(readings)}." if readings else ""
+
+
+class LostRanks:
+    """Names a rank whose process ended without closing, or that was still at work when the run ended.
+
+    The hub learns of a loss from the rank's connection, and tells the roster.
+    """
+
+    def __init__(self, roster: Roster, config: Config) -> None:
+        self._roster = roster
+
+    def examine(self, evidence: Evidence) -> list[Finding]:
+        return [_loss_finding(status, evidence.wall) for status in self._roster.take_lost()]
+
+
+def _loss_finding(status: RankStatus, wall: float) -> Finding:
+    where = "before its first step" if status.step is None else f"after step {status.step}"
+    if status.state == "cut off":
+        text = (
+            f"rank {status.rank} on {status.host} was cut off {where}: rank 0 had closed, and its wait for the "
+            "others ran out. The last points lack this rank. Raise TRACKMERGE_CLOSE_TIMEOUT, or put a barrier before "
+            "close."
+        )
+        return Finding("cut_off", status.rank, wall, status.step, f"Rank {status.rank} was cut off", text)
+    text = (
+        f"rank {status.rank} on {status.host} was lost {where}: its process ended without closing. "
+        "Merging goes on without it."
+    )
+    return Finding("lost", status.rank, wall, status.step, f"Rank {status.rank} was lost", text)

@@ -1,0 +1,167 @@
+"""Finds what slows the job down when no single rank is at fault: uneven work, a heavy stage, or slow input.
+
+Each rule looks at a window of recent steps, and blames no rank. It reports only a cost that exceeds both a share of
+the step (`_SHARE`) and a number of milliseconds (`_MS`).
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from trackmerge.diagnosis.rule import Evidence, list_ranks
+from trackmerge.diagnosis.work import Peers, Work, blame_collector, place_of
+from trackmerge.merge.roster import Roster
+from trackmerge.model.config import Config
+from trackmerge.model.records import Finding, Table
+
+_IMBALANCE_SHARE = 0.1  # Of a step.
+_IMBALANCE_MS = 10.0
+_IMBALANCE_OUTLIERS = 3  # So many of the worst steps are ignored.
+_MOST_OF_ONE_RANK = 0.75  # A rank that causes more of the waiting than this is a straggler.
+_IMBALANCE_ADVICE = {
+    "data": "Give the loader more workers or a larger prefetch_factor, and look for samples that are slow to read.",
+    "": "If samples differ in length, pack them, or batch them by length, so that each rank gets equal work.",
+}
+
+
+_HEAVY_STAGE_SHARE = 0.08  # Of a step.
+_HEAVY_STAGE_MS = 5.0
+_ALIKE_STEPS = 0.1
+
+
+_INPUT_SHARE = 0.25
+_INPUT_MS = 10.0
+# So many of the worst steps are ignored. They are few, since with n workers every nth step has all the waiting.
+_INPUT_OUTLIERS = 2
+
+
+class Imbalance:
+    """Notices that the job waits for a different rank in each step."""
+
+    def __init__(self, roster: Roster, config: Config) -> None:
+        pass
+
+    def examine(self, evidence: Evidence) -> list[Finding]:
+        work = evidence.work
+        if work is None or not (uneven := list(filter(_is_uneven, work.groups))):
+            return []
+        peers = max(uneven, key=lambda each: _spread(each.work).mean())
+        return [_imbalance_finding(work, peers, evidence.wall)]
+
+
+def _spread(times: Table) -> Table:
+    """For each step, how far the slowest rank is above the mean."""
+    spread: Table = times.max(axis=1) - times.mean(axis=1)
+    return spread
+
+
+def _is_uneven(peers: Peers) -> bool:
+    work, least = peers.work, max(_IMBALANCE_SHARE * float(np.median(peers.length)), _IMBALANCE_MS)
+    changing = np.sort(_spread(work - np.median(work, axis=0)))[:-_IMBALANCE_OUTLIERS]
+    if (
+        len(peers.ranks) < 2
+        or min(changing.mean(), np.sort(_spread(work))[:-_IMBALANCE_OUTLIERS].mean()) < least
+    ):
+        return False
+    caused = np.bincount(work.argmax(axis=1), _spread(work))
+    # Ranks that do not wait for each other have steps as uneven as their work.
+    waited = (
+        _spread(peers.length).mean() < _spread(work).mean() or _spread(work - peers.length).mean() > least
+    )
+    return bool(caused.max() <= _MOST_OF_ONE_RANK * caused.sum() and waited)
+
+
+def _imbalance_finding(work: Work, peers: Peers, wall: float) -> Finding:
+    slowest, steps = peers.work.argmax(axis=1), np.arange(len(peers.work))
+
+    def excess(times: Table) -> float:
+        return float((times[steps, slowest] - times.mean(axis=1)).mean())
+
+    cost, step_time = excess(peers.work), float(peers.length.mean())
+    # Every stage waits for the slowest rank of any.
+    stages = [each for each in work.groups if each is peers or None not in (each.stage, peers.stage)]
+    share = float(_spread(np.concatenate([each.work for each in stages], axis=1)).mean()) / step_time
+    part = max(peers.parts, key=lambda name: excess(peers.parts[name]))
+    text = (
+        f"the ranks' work is uneven, and the slowest rank keeps changing: it works {cost:,.0f} ms longer than the "
+        f"average one, most of all in the {place_of(part, loader=peers.loader)}. That costs the job "
+        f"{share:.0%} of each {step_time:,.0f} ms step"
+        f"{', with the differences between stages' if len(stages) > 1 else ''}. "
+    )
+    advice = blame_collector(cost, excess(peers.collecting)) or _IMBALANCE_ADVICE.get(
+        part, _IMBALANCE_ADVICE[""]
+    )
+    return Finding("imbalance", None, wall, work.step, "The work is uneven", text + advice, cost=share)
+
+
+class HeavyStage:
+    """Notices that one stage of a pipeline has more work than the others."""
+
+    def __init__(self, roster: Roster, config: Config) -> None:
+        self._roster = roster
+
+    def examine(self, evidence: Evidence) -> list[Finding]:
+        if (work := evidence.work) is None:
+            return []
+        stages = [peers for peers in work.groups if self._is_stage(peers)]
+        if len(stages) < 2:
+            return []
+        levels, step_time = list(map(_typical_work, stages)), work.step_time
+        # Stages keep pace with each other. Ranks with another job, such as an evaluator, do not.
+        if np.ptp([np.median(peers.length) for peers in stages]) > _ALIKE_STEPS * step_time:
+            return []
+        heavy, most = stages[int(np.argmax(levels))], max(levels)
+        cost = most - float(np.average(levels, weights=[len(peers.ranks) for peers in stages]))
+        if cost < max(_HEAVY_STAGE_SHARE * step_time, _HEAVY_STAGE_MS):
+            return []
+        name = "one stage" if heavy.stage is None else f"stage {heavy.stage}"
+        text = (
+            f"{name} of the pipeline ({list_ranks(heavy.ranks)}) has more work than the others: {most:,.0f} ms a "
+            f"step, against {most - cost:,.0f} ms on average. That costs the job {cost / step_time:.0%} of each "
+            f"{step_time:,.0f} ms step. Move layers out of that stage, and count the embedding, the output layer and "
+            "the loss when you divide the model."
+        )
+        title = f"{name.capitalize()} has the most work"
+        return [Finding("heavy_stage", None, evidence.wall, work.step, title, text, cost=cost / step_time)]
+
+    def _is_stage(self, peers: Peers) -> bool:
+        """Stages are compared only if the work of each is known."""
+        if self._roster.ranks[peers.ranks[0]].heartbeat.model:
+            return {"forward", "backward"} <= peers.parts.keys()
+        return peers.stage is not None and bool(peers.work.any())
+
+
+def _typical_work(peers: Peers) -> float:
+    """The work of a typical rank. Of two it takes the faster, so that a straggler does not make its stage heavy."""
+    return float(np.sort(np.median(peers.work, axis=0))[(len(peers.ranks) - 1) // 2])
+
+
+class InputBound:
+    """Notices that every rank spends much of each step waiting for data. The cost is the quickest rank's wait."""
+
+    def __init__(self, roster: Roster, config: Config) -> None:
+        pass
+
+    def examine(self, evidence: Evidence) -> list[Finding]:
+        work = evidence.work
+        if work is None or not all("data" in peers.parts for peers in work.groups):
+            return []
+        data = np.concatenate([each.parts["data"] - each.collecting for each in work.groups], axis=1).clip(0)
+        length = np.concatenate([peers.length for peers in work.groups], axis=1)
+        usual = np.argsort(data.mean(axis=1))[:-_INPUT_OUTLIERS]
+        if data[usual].mean(axis=0).min() < max(_INPUT_SHARE * length[usual].mean(), _INPUT_MS):
+            return []
+        least, step_time = float(data.mean(axis=0).min()), float(length.mean())
+        amount = f"{least:,.0f} ms of each {step_time:,.0f} ms step ({least / step_time:.0%})"
+        if all(peers.loader for peers in work.groups):
+            text = (
+                f"every rank waits for data for at least {amount}. Give the loader more workers, keep them with "
+                "persistent_workers=True, or move the data to a faster disk."
+            )
+        else:
+            text = (
+                f"every rank spends at least {amount} in the gap before the model is called. No DataLoader was "
+                'seen, so all of that is taken for data loading. Put timed("data") around the loading to be sure.'
+            )
+        title = "The job waits for data"
+        return [Finding("input_bound", None, evidence.wall, work.step, title, text, cost=least / step_time)]
