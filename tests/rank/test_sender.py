@@ -9,7 +9,7 @@ import zmq
 from tests.support import inside
 from trackmerge.model.config import Config
 from trackmerge.model.frames import Origin
-from trackmerge.rank.calls import Call
+from trackmerge.rank.calls import Call, Layout
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.framing import FrameMaker
 from trackmerge.rank.identity import Identity
@@ -19,15 +19,17 @@ from trackmerge.wire import messages, sockets
 
 
 def test_an_overflow_is_counted_once_if_the_threads_switch_midway():
-    class Values(tuple):
+    class Names(tuple):
         def __len__(self):
             frames.gather()
             return 1
 
     context = RankContext(Config(max_buffered_values=0))
     frames = FrameMaker(context, Origin(0, 1, "host"))
+    layout = Layout([])
+    layout.names = Names(["loss"])
     for step in range(3):
-        context.recorder._queue(Call(0.0, step, None, Values()))
+        context.recorder._queue(Call(0.0, step, layout, ()))
     assert frames.compose().dropped == 3
 
 

@@ -1,4 +1,4 @@
-"""Gathers the findings of every rule, and lets none be said twice."""
+"""Gathers the findings of every rule, and reports each of them once."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from trackmerge.diagnosis.stall import Stalls
 from trackmerge.diagnosis.straggler import Stragglers
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
+from trackmerge.model.notices import FailOpen
 from trackmerge.model.records import Finding
 
 # By the name that turns each off.
@@ -33,29 +34,35 @@ _MAX_LOST_NAMED = 8  # When a launcher tears a large job down, further ranks get
 
 
 class Diagnosis:
-    """Shows the evidence to every rule, and keeps the findings that are news."""
+    """Shows the evidence to every rule, and keeps the new findings. A rule that raises costs one warning."""
 
     def __init__(self, roster: Roster, config: Config) -> None:
-        self._rules = [
-            rule(roster, config) for name, rule in RULES.items() if name not in config.disabled_checks
-        ]
-        self._said: set[tuple[str, int | None, int | None]] = set()
+        self._rules: list[tuple[Rule, FailOpen]] = []
+        for name, make in RULES.items():
+            guard = FailOpen(f"the check {name!r}")
+            if name not in config.disabled_checks:
+                with guard:
+                    self._rules.append((make(roster, config), guard))
+        self._reported: set[tuple[str, int | None, int | None]] = set()
         self._new: list[Finding] = []
 
     def recall(self, findings: list[Finding]) -> None:
-        """Takes over what an earlier hub has said."""
-        self._said.update(map(_subject, findings))
+        """Takes over what an earlier hub has reported."""
+        self._reported.update(map(_subject, findings))
 
     def examine(self, evidence: Evidence) -> None:
-        for rule in self._rules:
-            for finding in rule.examine(evidence):
-                self._note(finding)
+        for rule, guard in self._rules:
+            with guard:
+                for finding in rule.examine(evidence):
+                    self._note(finding)
 
     def _note(self, finding: Finding) -> None:
-        if _subject(finding) in self._said:
+        if _subject(finding) in self._reported:
             return
+        # A finding that cannot be stored must fail here, and not in the journal, beside values.
+        finding = msgspec.msgpack.decode(msgspec.msgpack.encode(finding), type=Finding)
         unnamed = finding.kind in ("lost", "cut_off") and self._count(finding.kind) >= _MAX_LOST_NAMED
-        self._said.add(_subject(finding))
+        self._reported.add(_subject(finding))
         self._new.append(msgspec.structs.replace(finding, text="") if unnamed else finding)
 
     def take(self) -> list[Finding]:
@@ -63,11 +70,14 @@ class Diagnosis:
         return new
 
     def _count(self, kind: str) -> int:
-        return sum(said == kind for said, _, _ in self._said)
+        return sum(reported == kind for reported, _, _ in self._reported)
 
 
 def _subject(finding: Finding) -> tuple[str, int | None, int | None]:
-    """A stall at another step is news, and so are further errors. A run has one first NaN, and diverges once."""
+    """Findings with the same subject are repeats.
+
+    A stall at another step is new, and so are further errors. A run has one first NaN, and diverges once.
+    """
     rank = None if finding.kind in ("nonfinite", "divergence") else finding.rank
     if finding.kind == "aftermath":
         return finding.kind, None, zlib.crc32(finding.text.encode())

@@ -12,6 +12,8 @@ from trackmerge.model.records import MAX_KEYS_PER_JOB, Key, Op, Scope, Table
 from trackmerge.wire import messages
 
 _CACHE_BYTES = 16 * 2**20
+# The merger forgets old keys long before this, so a job gets here only if so many keys wait to be merged at once.
+_MAX_KEYS_IN_USE = 5 * MAX_KEYS_PER_JOB
 
 
 class FrameKeys:
@@ -22,17 +24,24 @@ class FrameKeys:
         self._numbering = merger.numbering
         self._cache: dict[bytes, Table] = {}
         self._cache_bytes = 0
+        self._version = self._numbering.version
         self._ops: dict[str, Op] = {}
         self._new_names: list[str] = []
-        self._once = Once()
+        self._once, self._limit_once = Once(), Once()
 
     def resume(self) -> None:
         """Learns the keys that the merger has restored from an earlier hub."""
         for key in self._numbering.keys:
-            self._admit(key)
+            if key in self._numbering:
+                self._admit(key)
 
     def numbers(self, encoded: bytes) -> Table:
-        """Past the job's limit a key gets -1, and the merger counts its values as dropped."""
+        """The numbers are valid until the merger next publishes, unless they have been added to it by then.
+
+        Past the job's limit a key gets -1, and the merger counts its values as dropped.
+        """
+        if self._version != self._numbering.version:
+            self._drop_forgotten()
         if (numbers := self._cache.get(encoded)) is not None:
             return numbers
         listed = self.upgrade(messages.decode_keys(encoded))
@@ -51,9 +60,23 @@ class FrameKeys:
         names, self._new_names = self._new_names, []
         return names
 
+    def _drop_forgotten(self) -> None:
+        self._version = self._numbering.version
+        self._cache.clear()
+        self._cache_bytes = 0
+        names = {key.name for key in self._numbering.keys}
+        self._ops = {name: op for name, op in self._ops.items() if name in names}
+        self._new_names = [name for name in self._new_names if name in names]
+
     def _admit(self, key: Key) -> bool:
         known = key in self._numbering
-        if len(self._numbering) >= MAX_KEYS_PER_JOB and not known:
+        if len(self._numbering) >= _MAX_KEYS_IN_USE and not known:
+            self._limit_once.warn(
+                "the hub is dropping values of new keys, because over %s keys wait to be merged. One of them is %r. "
+                "health/dropped_values counts them.",
+                f"{_MAX_KEYS_IN_USE:,}",
+                key.name,
+            )
             return False
         if key.scope == Scope.USER:
             if not known:

@@ -39,6 +39,9 @@ class _Segment:
     def empty(self) -> bool:
         return not self._present.any()
 
+    def keys(self) -> Table:
+        return places.split(self._points.table["place"])[0]
+
     def remaining(self) -> Bundle:
         return self._points.where(self._present)
 
@@ -67,6 +70,20 @@ class _Tier:
         if len(points.table):
             self.segments.append(_Segment(points))
             self.size += self.segments[-1].size
+
+    def remove_keys(self, unwanted: Table) -> None:
+        """`unwanted` has a bool for each key number."""
+        old, self.segments = self.segments, deque()
+        while old:
+            segment = old.popleft()
+            if not unwanted[segment.keys()].any():
+                self.segments.append(segment)
+                continue
+            points = segment.remaining()
+            points = points.where(~unwanted[places.split(points.table["place"])[0]])
+            if len(points.table):
+                self.segments.append(_Segment(points))
+        self.size = sum(segment.size for segment in self.segments)
 
     def pop_oldest(self) -> _Segment:
         self.size -= self.segments[0].size
@@ -121,6 +138,15 @@ class History:
         self._make_room()
         self._left_from[key], self._left_to[key] = _LOWEST, max(slot, _LOWEST)
 
+    def forget(self, keys: Table) -> None:
+        """Removes all trace of these keys, since their numbers will be given to others."""
+        self._make_room()
+        unwanted = np.zeros(len(self._highest), bool)
+        unwanted[keys] = True
+        self._recent.remove_keys(unwanted)
+        self._older.remove_keys(unwanted)
+        self._highest[keys], self._left_from[keys], self._left_to[keys] = _LOWEST, _HIGHEST, _LOWEST
+
     def expire(self, before: float) -> None:
         """Forgets the older points that have had nothing since `before`, and the oldest past the limit."""
         if (tier := self._older).segments and not self.keeps_all:
@@ -134,6 +160,6 @@ class History:
         return places.split(wanted)
 
     def _make_room(self) -> None:
-        self._highest = columns.grown(self._highest, len(self._keys), _LOWEST)
-        self._left_from = columns.grown(self._left_from, len(self._keys), _HIGHEST)
-        self._left_to = columns.grown(self._left_to, len(self._keys), _LOWEST)
+        self._highest = columns.grown(self._highest, len(self._keys.keys), _LOWEST)
+        self._left_from = columns.grown(self._left_from, len(self._keys.keys), _HIGHEST)
+        self._left_to = columns.grown(self._left_to, len(self._keys.keys), _LOWEST)

@@ -44,6 +44,10 @@ class Inbox:
     def ranks(self) -> set[int]:
         return {cells[0] for cells, _ in self._waiting}
 
+    def key_numbers(self) -> list[Table]:
+        """Each distinct table of key numbers that a waiting frame uses."""
+        return list({id(cells[1]): cells[1] for cells, _ in self._waiting}.values())
+
     def take(self) -> tuple[list[Sent], list[float]]:
         """One turn's cells, and when they were received."""
         room, taken = _CELLS_PER_TURN, []

@@ -2,6 +2,9 @@
 
 Taking the same cell twice changes nothing, and a newer copy replaces an older one. So frames may be sent
 again, or replayed from the journal, without doubling a value.
+
+A cell waits in the inbox, joins its pending point, and is published with it. The point then stays in the history for
+a while, where a late value can correct it. Keys that are no longer logged are forgotten, to make room for new ones.
 """
 
 from __future__ import annotations
@@ -22,11 +25,26 @@ from trackmerge.merge.reduce import latest_shares, summarise
 from trackmerge.merge.roster import Roster
 from trackmerge.model import columns
 from trackmerge.model.frames import Cells
-from trackmerge.model.records import PART_SHIFT, POINT, SHARE, UNLABELLED, Key, Points, Scope, Table
+from trackmerge.model.notices import Once
+from trackmerge.model.records import (
+    MAX_KEYS_PER_JOB,
+    MAX_KEYS_PER_RANK,
+    PART_SHIFT,
+    POINT,
+    SHARE,
+    UNLABELLED,
+    Key,
+    Points,
+    Scope,
+    Table,
+)
 from trackmerge.model.visits import Visits
 
 _POINTS_PER_BATCH = 20_000
 _SHARES_PER_BATCH = 200_000
+_KEYS_FORGOTTEN_AT_ONCE = MAX_KEYS_PER_JOB // 4
+# Keys that a lagging rank may still send stay beyond the job's limit, up to this many in all.
+_MAX_RECENT_KEYS = 2 * MAX_KEYS_PER_JOB
 
 
 class Merger:
@@ -44,8 +62,11 @@ class Merger:
         self._due: Table = np.empty(0, places.PLACE)  # No cell is collected until these are published.
         self._history = History(len(roster.ranks), self.numbering)
         self._taken_over = -math.inf  # Frames that were received by then are being replayed.
+        self._forget_at = MAX_KEYS_PER_JOB  # The number of keys at which old ones are next forgotten.
+        self._once = Once()
 
     def add(self, rank: int, numbers: Table, finished: Cells, still_open: Cells, now: float) -> None:
+        """Queues one frame's cells. `numbers` has the job's number for each of the frame's keys."""
         if finished:
             self.inbox.add((rank, numbers, finished), now)
         if still_open:
@@ -67,7 +88,10 @@ class Merger:
             self._collect(now)
             oldest = self.inbox.oldest()
             self._history.keeps_all &= oldest <= self._taken_over
-            self._history.expire(min(caught_up, oldest, now) - self.lag_allowed)
+            overdue = min(caught_up, oldest, now) - self.lag_allowed
+            self._history.expire(overdue)
+            if len(self.numbering) >= self._forget_at:
+                self._forget_keys(overdue)
             if everything and not self.inbox.size:
                 self._due = self._pending.table["place"][np.argsort(self._pending.table["serial"])]
             elif self._pending:
@@ -103,15 +127,18 @@ class Merger:
         )
 
     def dump_visits(self) -> list[tuple[Key, list[int]]]:
-        return [(key, self._visits[number].dump()) for number, key in enumerate(self.numbering.keys)]
+        """What a successor needs to tell a late value from a new one.
+
+        Every checkpoint has this, so it is limited to the keys that were logged last.
+        """
+        latest = self.numbering.by_last_use()[0][-MAX_KEYS_PER_RANK:].tolist()
+        return [(self.numbering.keys[number], self._visits[number].dump()) for number in latest]
 
     def load_visits(self, dumped: list[tuple[Key, list[int]]]) -> None:
         for key, numbers in dumped:
             number = self.numbering.number(key)
-            self._visits[number], self._visits_at_checkpoint[number] = (
-                Visits.load(numbers),
-                Visits.load(numbers),
-            )
+            self._visits[number] = Visits.load(numbers)
+            self._visits_at_checkpoint[number] = Visits.load(numbers)
             self._history.begin_after(number, self._visits[number].highest)
 
     def restore(self, points: Points, now: float, *, visited: bool = False) -> None:
@@ -130,9 +157,39 @@ class Merger:
         self._history.take(held["place"][corrected])
         if not visited:
             self._note_visits(keys[~corrected], table["slot"][~corrected])
-        self._history.remember(Bundle(held, points.shares))
+        self.numbering.use(keys, now)
+        shares = points.shares
+        if not shares["weight"].all():
+            # The history has samples as the ranks sent them, or a replayed one would look like a correction.
+            shares = shares.copy()
+            shares["weight"][shares["weight"] == 0] = 1.0
+        self._history.remember(Bundle(held, shares))
+
+    def _forget_keys(self, overdue: float) -> None:
+        """Forgets the keys that were logged longest ago, apart from those with values that are not published yet."""
+        unpublished = [
+            *self.inbox.key_numbers(),
+            *(numbers for _, numbers, _ in self._open.values()),
+            places.split(self._pending.table["place"])[0],
+        ]
+        in_use = np.zeros(len(self.numbering.keys) + 1, bool)  # The last entry takes the -1 of a dropped key.
+        for numbers in unpublished:
+            in_use[numbers] = True
+        numbers, last_used = self.numbering.by_last_use()
+        idle = ~in_use[numbers]
+        wanted = len(numbers) - MAX_KEYS_PER_JOB + _KEYS_FORGOTTEN_AT_ONCE
+        allowed = max(int(np.count_nonzero(last_used[idle] < overdue)), len(numbers) - _MAX_RECENT_KEYS)
+        forgotten = numbers[idle][: min(wanted, allowed)]
+        if len(forgotten):
+            self._history.forget(forgotten)
+            self.numbering.forget(forgotten.tolist())
+        for number in forgotten.tolist():
+            self._visits.pop(number, None)
+            self._visits_at_checkpoint.pop(number, None)
+        self._forget_at = max(MAX_KEYS_PER_JOB, len(self.numbering) + _KEYS_FORGOTTEN_AT_ONCE)
 
     def _collect(self, now: float) -> None:
+        """Moves one turn's cells from the inbox to their pending points. A point that was published is reopened."""
         if not self.inbox.size:
             return
         frames, moments = self.inbox.take()
@@ -140,12 +197,11 @@ class Merger:
         self.dropped += len(keys) - len(order)
         if not len(order):
             return
+        self.numbering.use(places.split(found)[0], now)
         table, shares = np.empty(len(found), HELD), np.empty(len(keys), SHARE)
         ranks, shares["value"] = ranks_and_values(frames)
-        shares["member"], shares["weight"] = (
-            self._members(keys, ranks, cells.column("part")),
-            cells.column("weight"),
-        )
+        shares["member"] = self._members(keys, ranks, cells.column("part"))
+        shares["weight"] = cells.column("weight")
         table["place"], table["count"], table["revision"] = found, np.diff(starts, append=len(order)), -1
         table["step"] = np.maximum.reduceat(cells.column("step").take(order), starts)
         table["time"] = np.minimum.reduceat(cells.column("time").take(order), starts)
@@ -155,7 +211,7 @@ class Merger:
         at, has_shares = np.searchsorted(found, published.table["place"]), published.table["count"] > 0
         unknown[at] = False
         late = self._past_horizon(found, unknown)
-        late[at[~has_shares]] = True  # The journal had no room for them.
+        late[at[~has_shares]] = True  # Without its earlier shares, a point cannot be corrected.
         if late.any():
             self._drop(fresh.where(late))
         self._pending.add(fresh.where(~late), published.where(has_shares), min(moments))
@@ -181,6 +237,13 @@ class Merger:
     def _drop(self, late: Bundle) -> None:
         owners = np.repeat(late.table["place"], late.table["count"]).tolist()
         self.dropped += len(set(zip(owners, late.shares["member"].tolist(), strict=True)))
+        keys = places.split(late.table["place"])[0]
+        named = keys[np.argmin(self.numbering.traits["scope"][keys])]  # One of the user's, if there is any.
+        self._once.warn(
+            "the hub is dropping values that came too long after their point was published. One of them is %r. "
+            "health/dropped_values counts them.",
+            self.numbering.keys[named].name,
+        )
 
     def _ready(self, expected: list[int], caught_up: float, still_open: OpenCells) -> Table:
         if len(expected) < len(self._roster.ranks):
@@ -231,7 +294,17 @@ class Merger:
         traits = self.numbering.traits.take(keys)
         table["step"][(table["step"] < UNLABELLED // 2) & (traits["scope"] == Scope.DERIVED)] -= UNLABELLED
         numbers, table["key"] = np.unique(keys, return_inverse=True)
-        summarise(table, points.shares, traits["op"])
-        return Points(
-            [self.numbering.keys[number] for number in numbers.tolist()], table, points.shares, changes
-        )
+        shares = self._count_cards_once(points, traits["of_card"])
+        summarise(table, shares, traits["op"])
+        return Points([self.numbering.keys[number] for number in numbers.tolist()], table, shares, changes)
+
+    def _count_cards_once(self, points: Bundle, of_card: Table) -> Table:
+        """The shares, with weight 0 for each that repeats a lower member's reading of the same card."""
+        if not (of_card.any() and self._roster.cards.any()):
+            return points.shares
+        owners = np.repeat(np.arange(len(of_card)), points.table["count"])
+        readings = np.flatnonzero(of_card[owners])
+        repeats = self._roster.cards.repeats(owners[readings], points.shares["member"][readings])
+        shares = points.shares.copy()
+        shares["weight"][readings[repeats]] = 0.0
+        return shares

@@ -37,16 +37,20 @@ def latest_shares(published: Owned, fresh: Owned) -> Latest:
 
 
 def summarise(table: Table, shares: Table, ops: Table) -> None:
-    """Fills in the merged value and the extremes of each point, given its `count` shares."""
+    """Fills in the merged value and the extremes of each point, given its `count` shares.
+
+    A share of weight 0 repeats another member's reading of the same card. It counts in neither a sum nor a mean.
+    """
     counts = table["count"].astype(np.int64)
     starts = columns.starts_of(counts)
     values, weights = np.ascontiguousarray(shares["value"]), np.ascontiguousarray(shares["weight"])
     with np.errstate(all="ignore"):
         low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
         mean = np.add.reduceat(values * weights, starts) / np.add.reduceat(weights, starts)
+        total = np.add.reduceat(values if weights.all() else np.where(weights, values, 0.0), starts)
         merged = np.select(
             [ops == Op.SUM, ops == Op.MIN, ops == Op.MAX, low == high],
-            [np.add.reduceat(values, starts), low, high, low],
+            [total, low, high, low],
             mean,
         )
         odd = ~np.isfinite(values)

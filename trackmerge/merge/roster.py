@@ -1,12 +1,16 @@
-"""Which ranks the hub has heard from, and which it still waits for."""
+"""Which ranks the hub has heard from, which it still waits for, and which cards they read."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 
-from trackmerge.model.frames import Frame, Heartbeat, Origin, Receipt, frame_interval
-from trackmerge.model.records import RankStatus
+import numpy as np
+
+from trackmerge.model import columns
+from trackmerge.model.frames import CARD, Frame, Heartbeat, Origin, Receipt, frame_interval
+from trackmerge.model.records import PART_SHIFT, RankStatus, Table
 
 _LEAST_SILENCE = 3.0
 
@@ -30,6 +34,44 @@ class Rank:
         return self.status.state in ("awaited", "live")
 
 
+class SharedCards:
+    """Knows which members read the same card. A member is a rank, or one card of a rank that has several.
+
+    It does work only when a rank's cards change, and for each sample only in a job that shares some.
+    """
+
+    def __init__(self) -> None:
+        self._cards: dict[int, tuple[int, int]] = {}  # Each member's node, and its card's id there.
+        # The members that share a card in rising order, and for each the lowest member on its card.
+        self._sharing: tuple[Table, Table] | None = None
+
+    def assign(self, rank: int, node: int, cards: bytes) -> None:
+        """A part that the rank no longer reads keeps its card, since its last samples may still be pending."""
+        for part, card in np.frombuffer(cards, CARD, min(len(cards) // CARD.itemsize, 256)).tolist():
+            self._cards[rank | part << PART_SHIFT] = node, card
+            self._sharing = None
+
+    def any(self) -> bool:
+        return bool(len(self._shared()[0]))
+
+    def repeats(self, points: Table, members: Table) -> Table:
+        """The indices of the shares whose card an earlier share of the same point has read already."""
+        sharing, cards = self._shared()
+        at, indices = columns.find(sharing, members)
+        _, firsts = np.unique(points[indices] << 32 | cards[at], return_index=True)
+        return np.delete(indices, firsts)
+
+    def _shared(self) -> tuple[Table, Table]:
+        if self._sharing is None:
+            readers = defaultdict(list)
+            for member, card in sorted(self._cards.items()):
+                readers[card].append(member)
+            pairs = [(member, group[0]) for group in readers.values() if len(group) > 1 for member in group]
+            table = np.array(sorted(pairs), np.int64).reshape(-1, 2)
+            self._sharing = table[:, 0].copy(), table[:, 1].copy()
+        return self._sharing
+
+
 class Roster:
     """One process holds each rank. A frame that is no newer than that rank's last changes nothing."""
 
@@ -40,6 +82,7 @@ class Roster:
         # Only past this is the silence of a live rank taken to mean anything.
         self.least_silence = max(_LEAST_SILENCE, 3 * frame_interval(world_size))
         self.patience = max(stall_timeout, self.least_silence)
+        self.cards = SharedCards()
         self._newly_lost: list[RankStatus] = []
         self._nodes: dict[str, int] = {}
         self._host_samplers: dict[int, Rank] = {}
@@ -78,6 +121,7 @@ class Roster:
         if rank.origin != frame.origin:
             rank.origin, status.host, status.gpu = frame.origin, frame.origin.host, frame.origin.gpu
             status.node = self._node(frame.origin)
+            self.cards.assign(status.rank, status.node, frame.origin.cards)
         rank.sequence, rank.dropped, rank.heartbeat = frame.sequence, frame.dropped, frame.heartbeat
         beat = frame.heartbeat
         status.step, status.phase = beat.step, beat.phase

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import hashlib
+
 import msgspec
 import numpy as np
 
@@ -41,19 +43,32 @@ class Cells(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
     @classmethod
     def pack(cls, cells: Table) -> Cells:
-        """From CELL records."""
+        """From CELL records, whose `key` may be of a wider type."""
         starts = columns.firsts(*(cells[name] for name in _COMMON))
         calls, leaders = np.empty(len(starts), CALL), cells.take(starts)
         for name in _COMMON:
             calls[name] = leaders[name]
         calls["count"] = np.diff(starts, append=len(cells))
-        return cls(calls.tobytes(), cells["key"].tobytes(), cells["value"].tobytes())
+        return cls(calls.tobytes(), cells["key"].astype("<u2").tobytes(), cells["value"].tobytes())
 
     def is_sound(self) -> bool:
         if len(self.calls) % CALL.itemsize or len(self.values) != 4 * len(self.keys):
             return False
         counts: list[int] = np.frombuffer(self.calls, CALL)["count"].tolist()
         return 2 * sum(counts) == len(self.keys)
+
+
+# Which card a part of a rank reads. `id` is a hash of the driver's name for the card.
+CARD = np.dtype([("part", "u1"), ("id", "<u8")])
+# These come from torch's allocator, and are each process's own. Every other GPU stat describes the whole card.
+ALLOCATOR_STATS = ("gpu/memory_allocated_gib", "gpu/memory_reserved_gib", "gpu/memory_peak_gib")
+
+
+def pack_cards(uuids: dict[int, str]) -> bytes:
+    """CARD records, from the UUID of each part's card. Every frame has them, so they are kept short."""
+    return b"".join(
+        bytes([part]) + hashlib.sha256(uuid.encode()).digest()[:8] for part, uuid in uuids.items()
+    )
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -64,6 +79,7 @@ class Origin(msgspec.Struct, frozen=True):
     host: str
     node: int | None = None
     gpu: str = ""
+    cards: bytes = b""  # A CARD record for each card that the rank reads.
 
 
 class Pending(msgspec.Struct, array_like=True, frozen=True):

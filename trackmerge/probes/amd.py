@@ -61,8 +61,8 @@ class _Device(NamedTuple):
 class AmdReader:
     """Reads the sensors in a card's folder."""
 
-    def __init__(self, folder: Path, label: str, fields: dict[Key, _Field]) -> None:
-        self.label = label
+    def __init__(self, folder: Path, label: str, uuid: str, fields: dict[Key, _Field]) -> None:
+        self.label, self.uuid = label, uuid
         self.errors: dict[str, str] = {}
         self._once = Once()
         files = {path.name: path for path in (*folder.glob("*"), *folder.glob("hwmon/*/*"))}
@@ -129,7 +129,8 @@ class Amd:
         fields = {key: field for key, field in self._fields.items() if first or key.op is not Op.SUM}
         name = _text(folder / "product_name") or "AMD GPU"
         partition = "" if first and len(siblings) == 1 else f" renderD{device.render_minor}"
-        return AmdReader(folder, f"{name} {device.uuid or device.address}{partition}", fields)
+        uuid = device.uuid or device.address
+        return AmdReader(folder, f"{name} {uuid}{partition}", uuid, fields)
 
 
 def _devices() -> list[_Device]:

@@ -7,11 +7,11 @@ import sys
 import threading
 from typing import Any
 
+from trackmerge.model.frames import ALLOCATOR_STATS
+from trackmerge.model.notices import FailOpen
 from trackmerge.probes import GIB, Readings, stat
 
-_ALLOCATED = stat("gpu/memory_allocated_gib", adds_up=True)
-_RESERVED = stat("gpu/memory_reserved_gib", adds_up=True)
-_PEAK = stat("gpu/memory_peak_gib", adds_up=True)
+_ALLOCATED, _RESERVED, _PEAK = (stat(name, adds_up=True) for name in ALLOCATOR_STATS)
 # A rank that holds less on a card may only have left something there, such as a scalar on the default device.
 WORKING_BYTES = 128 * 2**20
 _SURVEY_EVERY = 10  # Readings between looks at the devices that have held nothing so far.
@@ -35,13 +35,13 @@ class Devices:
         self.uuids: list[str] = []
         # Both are replaced as a whole, so that the sampler needs no lock.
         self.memory: dict[int, Readings] = {}
-        self.held: dict[
-            int, float
-        ] = {}  # The most bytes ever, or `empty_cache` would rename a rank's series.
+        # The most bytes ever held on each device. With the present ones, `empty_cache` would rename a series.
+        self.held: dict[int, float] = {}
         self.due = False  # The sampler asks for a fresh look.
         self._maker = threading.get_ident()
         self._trainer: int | None = None
         self._readings = 0
+        self._guard = FailOpen("the reading of torch's GPU memory")
 
     def begin(self) -> None:
         """Takes a first look, unless a background thread is binding the tracker."""
@@ -63,7 +63,7 @@ class Devices:
         if (cuda := started()) is None:
             return
         # It raises if an earlier kernel has failed, which the user's code will learn.
-        with contextlib.suppress(RuntimeError):
+        with self._guard, contextlib.suppress(RuntimeError):
             if cuda.is_current_stream_capturing():
                 return
             if not self.uuids:

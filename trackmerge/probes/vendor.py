@@ -10,10 +10,11 @@ from trackmerge.probes import Readings
 
 
 class CardReader(Protocol):
-    """One of torch's devices. `errors` says, for each field that has failed, why."""
+    """Reads one of torch's devices."""
 
     label: str
-    errors: dict[str, str]
+    uuid: str  # Names the hardware that the readings describe, so that ranks which share it count it once.
+    errors: dict[str, str]  # Why each field that has failed did so.
 
     def read(self) -> Readings:
         """A field that fails is left out."""

@@ -20,18 +20,21 @@ class Counted(NamedTuple):
 
 
 class Layout:
-    """The keys of a call, checked once. `series` is the cache of the aggregator that is its `owner`."""
+    """The keys of a call, checked once. `series` caches the aggregator's state for each, as of its `version`."""
 
-    __slots__ = ("batches", "keys", "names", "owner", "plain", "series")
+    __slots__ = ("batches", "keys", "names", "plain", "series", "version")
 
     def __init__(self, keys: list[Key], batches: int = 0) -> None:
         self.keys, self.names = keys, tuple(key.name for key in keys)
-        self.batches = (
-            batches  # A step's batches, if the values are one batch's and not all since the last call.
-        )
+        # A step's batches, if the values are one batch's and not all since the last call.
+        self.batches = batches
         self.plain = True  # The last call had only Python numbers.
-        self.owner: object = None
+        self.version: object = None
         self.series: list[Any] = []
+
+    @property
+    def first_name(self) -> str:
+        return self.names[0] if self.names else ""
 
 
 class Call(msgspec.Struct, gc=False):

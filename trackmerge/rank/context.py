@@ -16,7 +16,7 @@ import msgspec
 
 from trackmerge.model.clock import Clock
 from trackmerge.model.config import Config
-from trackmerge.model.frames import Checksum, Crash, Frame, Remarks, Survey
+from trackmerge.model.frames import Checksum, Crash, Remarks, Survey
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
 from trackmerge.probes.cuda import Devices
@@ -121,12 +121,21 @@ class Reports:
         self.crash: Crash | None = None
         self.beside: list[Address] = []
 
-    def attach(self, frame: Frame, clock: HubClock) -> None:
-        frame.beside = self.beside
-        if self.survey:
-            frame.survey = self.survey.pop()(clock)
-        while self.checksums and (checksum := self.checksums[0]()):
-            self.checksums.popleft()
-            frame.checksums.append(checksum)
-        if crash := self.crash:
-            frame.crash, self.crash = msgspec.structs.replace(crash, time=crash.time + clock.offset), None
+    def take_survey(self, clock: HubClock) -> Survey | None:
+        return self.survey.pop()(clock)
+
+    def take_checksums(self) -> list[Checksum]:
+        """Those whose numbers have arrived. One that raises is not tried again."""
+        finished = []
+        while self.checksums:
+            finish = self.checksums.popleft()
+            if (checksum := finish()) is None:
+                self.checksums.appendleft(finish)
+                break
+            finished.append(checksum)
+        return finished
+
+    def take_crash(self, clock: HubClock) -> Crash | None:
+        """The crash, with its time on the hub's clock."""
+        crash, self.crash = self.crash, None
+        return crash and msgspec.structs.replace(crash, time=crash.time + clock.offset)

@@ -1,30 +1,43 @@
-"""Makes a rank's frames from its calls and samples. It does no I/O, and has no thread of its own."""
+"""Makes a rank's frames from its calls and samples. It does no I/O, and has no thread of its own.
+
+A frame carries values, and evidence for the hub's diagnosis. Evidence that cannot be made, or that the hub would
+refuse, is left out with one warning, so that it never costs the values beside it.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from trackmerge.model import columns
-from trackmerge.model.frames import AxisNote, Cells, Frame, Origin, Remarks
-from trackmerge.model.records import CELL, Table
+from trackmerge.model.frames import AxisNote, Frame, Heartbeat, Origin, Remarks
+from trackmerge.model.notices import FailOpen
+from trackmerge.model.records import Table
 from trackmerge.rank.aggregator import StepAggregator
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.heartbeat import HeartbeatMonitor
 from trackmerge.rank.link import HubClock
-from trackmerge.rank.outbox import Cell, Outbox
+from trackmerge.rank.outbox import QUEUED, Cell, Outbox
 from trackmerge.rank.sampler import Sampler
 from trackmerge.wire import messages
 from trackmerge.wire.messages import Ack
 
-_CELL_BYTES = np.dtype((np.void, CELL.itemsize))  # As bytes, a NaN equals itself.
+_CELL_BYTES = np.dtype((np.void, QUEUED.itemsize))  # As bytes, a NaN equals itself.
 _MAX_SAMPLES_HELD = 10_000  # While the hub's clock is unknown.
 _NOTE_BYTES = 4 * 2**20  # In one frame.
 _CLOCK_STEP_MS = 10_000  # A sample that is further behind the last one means that the clock was set back.
+# The fields of a frame that serve only the diagnosis, and what a warning calls each.
+_EVIDENCE = {
+    "heartbeat": "the heartbeat",
+    "survey": "the survey of the latest steps",
+    "checksums": "the check of the replicas",
+    "crash": "the report of the error",
+}
 
 
 class _Sent(NamedTuple):
@@ -49,11 +62,14 @@ class FrameMaker:
         self._aggregator = StepAggregator(context.recorder, self._outbox, config, context.facts)
         self._facts, context.facts.prints_hints = context.facts, origin.rank == 0
         self._monitor = HeartbeatMonitor(context.activity, config, training_thread)
+        self._activity = context.activity
         self._remarks, self._reports = context.remarks, context.reports
         self._last_slot = self._cells_sent = 0
         self._overflow = 0  # How much of the recorder's count is passed on. This thread must not write that.
         self._in_flight: deque[_Sent] = deque()
         self._open_at_hub: list[Cell] = []
+        self._guards = {field: FailOpen(what) for field, what in _EVIDENCE.items()}
+        self._facts_guard = FailOpen("the calculation of MFU")
 
     def gather(self) -> bool:
         """Moves a bounded number of calls, and all samples, into the outbox. Says whether more calls are ready."""
@@ -63,9 +79,8 @@ class FrameMaker:
             self._aggregator.expire(self._wall())
         if overflow := self._recorder.dropped - self._overflow:
             self._overflow += overflow
-            self._outbox.drop(
-                overflow, "they come faster than it can fold them (TRACKMERGE_MAX_BUFFERED_VALUES)"
-            )
+            reason = "they come faster than it can fold them (TRACKMERGE_MAX_BUFFERED_VALUES)"
+            self._outbox.drop(overflow, reason, self._recorder.dropped_name)
         self._take_samples()
         return more
 
@@ -76,23 +91,23 @@ class FrameMaker:
             self._aggregator.abandon()
         if last := closing and not self._recorder.peek():
             self._aggregator.seal()
-            self._facts.finish()
-        # The first frames carry no values: their times need the hub's clock, which the answers bring.
-        greeting = not self._hub_clock.known
-        keys, finished, still_open = (
-            (messages.encode([]), Cells(), Cells()) if greeting else self._take_cells()
+            with self._facts_guard:
+                self._facts.finish()
+        origin = msgspec.structs.replace(self._origin, gpu=self.sampler.gpu, cards=self.sampler.cards)
+        frame = Frame(origin, self.sequence, messages.encode([]))
+        # This much is sent even if the full heartbeat fails.
+        frame.heartbeat = Heartbeat(
+            self._aggregator.step, wrapped=self._activity.wrapped + self._hub_clock.offset
         )
-        backlog = more or greeting or self._outbox.size > 0
-        origin = msgspec.structs.replace(self._origin, gpu=self.sampler.gpu)
-        heartbeat = self._monitor.heartbeat(self._aggregator.step, self._wall())
-        heartbeat.wrapped += self._hub_clock.offset
-        heartbeat.peak_flops = self._facts.peak_used
-        dropped, closed = self._outbox.dropped, last and not backlog
-        frame = Frame(origin, self.sequence, keys, finished, still_open, heartbeat, dropped, backlog, closed)
-        frame.before, self._cells_sent = self._cells_sent, self._cells_sent + len(finished)
+        # The first frames carry no values: their times need the hub's clock, which the answers bring.
+        whole = self._hub_clock.known and self._add_cells(frame)
+        frame.dropped, frame.backlog = self._outbox.dropped, more or not whole
+        frame.closed = last and not frame.backlog
+        frame.before, self._cells_sent = self._cells_sent, self._cells_sent + len(frame.finished)
         frame.axes = self._take_axis_notes()
-        if not greeting:
-            self._reports.attach(frame, self._hub_clock)
+        self._add_evidence(frame, "heartbeat", self._heartbeat)
+        if self._hub_clock.known:
+            self._add_reports(frame)
         if self._remarks.media or self._remarks.monitored:
             frame.remarks = Remarks(list(self._remarks.media), dict(self._remarks.monitored))
         return frame
@@ -110,20 +125,45 @@ class FrameMaker:
         """Gives up on all that the hub lacks, and returns how many of the user's values that was."""
         still_open = self._aggregator.open_cells()
         sent = [each.finished for each in self._in_flight]
-        cells = columns.concatenate([*sent, self._outbox.own(), np.array(still_open, CELL)])
+        cells = columns.concatenate([*sent, self._outbox.own(), np.array(still_open, QUEUED)])
         # A cell that the hub had while it was open is not lost, unless it has grown since.
-        at_hub = np.array(self._open_at_hub, CELL)
+        at_hub = np.array(self._open_at_hub, QUEUED)
         count = int(np.isin(cells.view(_CELL_BYTES), at_hub.view(_CELL_BYTES), invert=True).sum())
         self._in_flight.clear()
         self._open_at_hub = still_open
         self._outbox.clear()
         return count + self._recorder.take_all()
 
-    def _take_cells(self) -> tuple[bytes, Cells, Cells]:
+    def _add_cells(self, frame: Frame) -> bool:
+        """Says whether the frame had room for all cells."""
         still_open = self._aggregator.open_cells()
-        taken = self._outbox.take(still_open, self._hub_clock.offset)
-        self._in_flight.append(_Sent(self.sequence, taken.own, still_open))
-        return taken.keys, taken.finished, taken.open
+        frame.keys, frame.finished, frame.open, own = self._outbox.take(still_open, self._hub_clock.offset)
+        self._in_flight.append(_Sent(self.sequence, own, still_open if frame.open else []))
+        return not self._outbox.size and len(frame.open) == len(still_open)
+
+    def _add_reports(self, frame: Frame) -> None:
+        reports, clock = self._reports, self._hub_clock
+        frame.beside = reports.beside
+        if reports.survey:
+            self._add_evidence(frame, "survey", lambda: reports.take_survey(clock))
+        if reports.checksums:
+            self._add_evidence(frame, "checksums", reports.take_checksums)
+        if reports.crash:
+            self._add_evidence(frame, "crash", lambda: reports.take_crash(clock))
+
+    def _add_evidence(self, frame: Frame, field: str, make: Callable[[], object]) -> None:
+        with self._guards[field]:
+            trial = Frame(frame.origin, frame.sequence, b"")
+            setattr(trial, field, make())
+            # The hub never answers a frame that it refuses, which would hold up all later values.
+            messages.decode(messages.encode(trial))
+            setattr(frame, field, getattr(trial, field))
+
+    def _heartbeat(self) -> Heartbeat:
+        heartbeat = self._monitor.heartbeat(self._aggregator.step, self._wall())
+        heartbeat.wrapped += self._hub_clock.offset
+        heartbeat.peak_flops = self._facts.peak_used
+        return heartbeat
 
     def _take_axis_notes(self) -> list[AxisNote]:
         waiting, notes, size = self._aggregator.axis_notes, [], 0
@@ -142,6 +182,7 @@ class FrameMaker:
             self._last_slot = slot
             for part, readings in parts.items():
                 for key, value in readings.items():
-                    if (number := self._outbox.number(key)) is not None:
-                        self._outbox.cells.append((number, part, 0, slot, 0, value, 1.0, moment))
+                    self._outbox.cells.append(
+                        (self._outbox.number(key), part, 0, slot, 0, value, 1.0, moment)
+                    )
         self._outbox.pack()

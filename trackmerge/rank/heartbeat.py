@@ -17,6 +17,7 @@ from types import FrameType
 from trackmerge.model.clock import Clock
 from trackmerge.model.config import Config
 from trackmerge.model.frames import Heartbeat, Queues
+from trackmerge.model.notices import FailOpen
 from trackmerge.probes import collectives
 from trackmerge.probes.io import Transfers
 
@@ -63,6 +64,7 @@ class HeartbeatMonitor:
         self._counters: object = None
         self._counters_since = 0.0
         self._queues: Queues | None = None
+        self._guard = FailOpen("the inspection of an idle rank")
 
     def heartbeat(self, step: int | None, now: float) -> Heartbeat:
         activity = self._activity
@@ -73,20 +75,25 @@ class HeartbeatMonitor:
         if beat.idle is not None and beat.idle < min(self._stack_after, 0.5):
             self._transfers.forget()
             return beat
+        with self._guard:
+            self._inspect(beat, progressed, now)
+        return beat
+
+    def _inspect(self, beat: Heartbeat, progressed: float | None, now: float) -> None:
+        """Adds to the heartbeat of an idle rank where its training thread is, and what it waits for."""
         if (top := sys._current_frames().get(self._thread)) is None:
-            return beat
+            return
         if (position := (id(top), top.f_lasti, progressed)) != self._position:
             self._position, self._since = position, now
         beat.in_collective = _DISTRIBUTED in top.f_code.co_filename and now - self._since >= _BLOCKED_AFTER
         if not self._explains:
-            return beat
+            return
         if (moved := self._transfers.latest(now)) > -math.inf:
             beat.since_io = now - moved
         queues = self._stalled_queues(now)
         # A rank that never logs may still be the stuck one, but a stack in its every frame would be costly.
         if (now - self._stack_sent if beat.idle is None else beat.idle) >= self._stack_after:
             self._stack_sent, beat.stack, beat.queues = now, _stack(top), queues
-        return beat
 
     def _stalled_queues(self, now: float) -> Queues | None:
         """A full dump is slow, and asks the device. So it is taken once, when no group has moved for long."""

@@ -28,6 +28,7 @@ _LARGEST = sys.float_info.max
 _is_cpu = attrgetter("is_cpu")
 _CALL_COST = 4  # What a call takes in memory, counted in values.
 _MAX_LAYOUTS = 1_000
+_MAX_LAYOUT_KEYS = 100_000  # In all cached layouts together.
 
 Listener = Callable[[Call], None]
 # Offered each value that is no number, with its key and step. Says whether it has been dealt with.
@@ -39,10 +40,12 @@ class Recorder:
 
     def __init__(self, limit: int, clock: Clock, activity: Activity, devices: Devices) -> None:
         self.dropped = 0  # Values for which there was no room.
+        self.dropped_name = ""  # The key of one of those.
         self._calls: deque[Call | Signal] = deque()
         self._limit, self._wall, self._activity, self._devices = limit, clock.wall, activity, devices
         self._added = self._taken = 0  # In values. Each has one writing thread.
         self._layouts: dict[object, Layout] = {}
+        self._layout_keys = 0
         self._listeners: tuple[Listener, ...] = ()
         self._take_media: MediaTaker = lambda key, value, step: False
         self._skipped = Once()
@@ -123,8 +126,7 @@ class Recorder:
         if remember_as and names == tuple(metrics):
             self._layouts[remember_as, names] = layout
         if reader.waiting and self._added - self._taken >= self._limit:
-            self.dropped += len(names)
-            return None
+            return self._drop(layout)
         copies = STAGING.copy(reader.waiting) if reader.waiting else None
         return self._append(
             Call(self._wall(), step, layout, tuple(read.values()), reader.weight, whole, copies, axes)
@@ -180,12 +182,20 @@ class Recorder:
             self._added += len(call.values) + _CALL_COST
             self._calls.append(call)
         else:
-            self.dropped += len(call.values)
+            self._drop(call.layout)
+
+    def _drop(self, layout: Layout) -> None:
+        self.dropped_name = layout.first_name or self.dropped_name
+        self.dropped += len(layout.names)
 
     def _layout(self, identity: object, make: Callable[[], Layout]) -> Layout:
-        if identity not in self._layouts and len(self._layouts) >= _MAX_LAYOUTS:
-            self._layouts.clear()
-        return self._layouts.get(identity) or self._layouts.setdefault(identity, make())
+        if (layout := self._layouts.get(identity)) is None:
+            if len(self._layouts) >= _MAX_LAYOUTS or self._layout_keys >= _MAX_LAYOUT_KEYS:
+                self._layouts.clear()
+                self._layout_keys = 0
+            layout = self._layouts[identity] = make()
+            self._layout_keys += len(layout.keys)
+        return layout
 
 
 def op_named(reduce: object) -> Op:

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
+from trackmerge.model.frames import pack_cards
 from trackmerge.model.notices import Once
 from trackmerge.probes import Readings, cuda
 from trackmerge.rank.context import RankContext
@@ -36,7 +37,7 @@ class Sampler:
     def __init__(self, context: RankContext, rank: int, hub_clock: HubClock) -> None:
         self.samples: deque[Sample] = deque()
         self.samples_host = rank == 0
-        self.gpu = ""
+        self.gpu, self.cards = "", b""  # As in `Origin`.
         self._devices, self._config, self._wall = context.devices, context.config, context.clock.wall
         self._rank, self._hub_clock = rank, hub_clock
         self._stop = threading.Event()
@@ -99,6 +100,7 @@ class Sampler:
     def _read_gpu(self, gpu: GpuProbe) -> dict[int, Readings]:
         parts = gpu.read()
         self.gpu = "; ".join(card.label for card in gpu.cards())[:1000]
+        self.cards = pack_cards(gpu.uuids)
         return parts
 
     def _attempt(self, name: str, action: Callable[[], _Result]) -> _Result | None:

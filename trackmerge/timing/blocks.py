@@ -56,9 +56,9 @@ class Blocks:
         self._change(now)
 
     def leave(self, name: str) -> None:
-        now = self._stopwatch.mark()
         block = next(block for block in self._open if block.name == name)
-        self._open.remove(block)
+        self._open.remove(block)  # First of all, so that an error below does not leave the block open.
+        now = self._stopwatch.mark()
         if block.kind != PAUSE:
             self._iterations.add_block(name, block.start, now)
         self._change(now)

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
+from trackmerge.timing.guard import TimingGuard
 from trackmerge.timing.hooks import Hook
 
 _KEPT = 2
@@ -27,7 +28,10 @@ _FIRST_INTERVAL, _LONGEST_INTERVAL = 16, 512
 class Gradients:
     """Calls `ready` for each gradient that it sees, and `last` for the one that it expects to be final."""
 
-    def __init__(self, model: torch.nn.Module, ready: Callable[[], None], last: Callable[[], None]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, ready: Callable[[], None], last: Callable[[], None], guard: TimingGuard
+    ) -> None:
+        self._guard = guard
         self._model, self._ready, self._last = weakref.ref(model), ready, last
         self._handles: list[Any] = []
         self._order: list[list[Any]] = []  # This pass's parameters so far, by what reported them.
@@ -45,7 +49,7 @@ class Gradients:
             self._due, self._surveying = False, True
             for node, leaves in _feeders(outputs):
                 parameters = [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
-                node.register_hook(Hook(partial(self._passed, parameters)))
+                node.register_hook(Hook(partial(self._passed, parameters), self._guard))
 
     def pass_over(self) -> None:
         """Call it between backward passes."""
@@ -81,7 +85,7 @@ class Gradients:
 
     def _watch(self, parameters: Iterable[torch.Tensor]) -> None:
         self.remove()
-        hook, self._final = Hook(self._arrived), None
+        hook, self._final = Hook(self._arrived, self._guard), None
         self._handles = [
             parameter.register_post_accumulate_grad_hook(hook)
             for parameter in parameters

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from trackmerge.timing.compiling import is_compiling
+from trackmerge.timing.guard import TimingGuard
 
 _hidden_call: Callable[..., Any] | None = None
 
@@ -28,23 +29,28 @@ def _call(action: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
 
 class Hook:
-    """Calls its action, unless torch is tracing the caller."""
+    """Calls its action, unless torch is tracing the caller. An error in the action goes to the guard."""
 
-    def __init__(self, action: Callable[..., Any]) -> None:
-        self._action = action
+    def __init__(self, action: Callable[..., Any], guard: TimingGuard | None = None) -> None:
+        self._action, self._guard = action, guard or TimingGuard()
         self.__name__ = "trackmerge_timer"
 
     def __call__(self, *arguments: Any) -> Any:
         global _hidden_call
         # Timing inside a graph would break it in two, which `fullgraph=True` forbids.
-        if _is_compiling() or _is_tracing():
+        if _is_compiling() or _is_tracing() or self._guard.off:
             return None
-        if frame_catcher() is None:
-            return self._action(*arguments)
-        if _hidden_call is None and "torch._dynamo" in sys.modules:
-            # Between the graphs of a compiled call, each function that runs would be compiled in its turn.
-            _hidden_call = torch.compiler.disable(_call)
-        return (_hidden_call or _call)(self._action, arguments)
+        try:
+            if frame_catcher() is None:
+                return self._action(*arguments)
+            if _hidden_call is None and "torch._dynamo" in sys.modules:
+                # Between the graphs of a compiled call, each function that runs would be compiled in its turn.
+                _hidden_call = torch.compiler.disable(_call)
+            return (_hidden_call or _call)(self._action, arguments)
+        except Exception:
+            with self._guard:
+                raise
+        return None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy is a method of the standard library that does nothing, so it loads without trackmerge."""

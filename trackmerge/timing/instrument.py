@@ -22,6 +22,7 @@ from trackmerge.model.by_id import ById
 from trackmerge.timing import models
 from trackmerge.timing.bracket import Bracket
 from trackmerge.timing.gradients import Gradients
+from trackmerge.timing.guard import TimingGuard
 from trackmerge.timing.hooks import Hook
 from trackmerge.timing.loaders import LoaderWatch
 from trackmerge.timing.phases import Phases
@@ -36,9 +37,14 @@ class Instruments:
     """The hooks of one tracker. `remove` takes all of them off again."""
 
     def __init__(
-        self, phases: Phases, stopwatch: Stopwatch, loading: Callable[[bool], None], replicas: Replicas | None
+        self,
+        phases: Phases,
+        stopwatch: Stopwatch,
+        loading: Callable[[bool], None],
+        replicas: Replicas | None,
+        guard: TimingGuard,
     ) -> None:
-        self._replicas = replicas
+        self._replicas, self._guard = replicas, guard
         self._engines: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Timed around their wrappers.
         self._hooked: ById[bool] = ById()
         self._gated: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
@@ -51,12 +57,12 @@ class Instruments:
         self._without_gradients = range(0)  # The latest run of updates that were followed by such a forward.
         self._depth = self._stepping = 0
         self._training = self._trains_in_eval = self._in_closure = self._had_backward = False
-        self._on_backward = Hook(self._backward)
+        self._on_backward = Hook(self._backward, self._guard)
         # Hooks for all optimizers also find one that was not given, was wrapped, or is made later.
         self._handles: list[Any] = [
-            register_optimizer_step_pre_hook(Hook(self._before_step)),
-            register_optimizer_step_post_hook(Hook(self._after_step)),
-            LoaderWatch(loading),
+            register_optimizer_step_pre_hook(Hook(self._before_step, self._guard)),
+            register_optimizer_step_post_hook(Hook(self._after_step, self._guard)),
+            LoaderWatch(loading, guard),
         ]
 
     def add(self, model: torch.nn.Module, optimizers: list[Any]) -> None:
@@ -66,7 +72,7 @@ class Instruments:
             self._ours.put(optimizer, optimizer not in self._engines)
         if id(model) in self._models:
             return
-        self._models.put(model, Gradients(model, self._gradient, self._phases.last_gradient))
+        self._models.put(model, Gradients(model, self._gradient, self._phases.last_gradient, self._guard))
         self.likeness = zlib.crc32(models.likeness(model).encode(), self.likeness)
         first = next(model.parameters(), None)
         if first is not None and first.is_cuda:
@@ -84,7 +90,8 @@ class Instruments:
 
     def remove(self) -> None:
         for removable in (*self._handles, *self._models.values()):
-            removable.remove()
+            with self._guard:
+                removable.remove()
         self._handles = []
         self._models.clear()
         self._hooked.clear()
@@ -96,12 +103,17 @@ class Instruments:
         before = partial(self._before_forward, wrapper and weakref.ref(wrapper))
         # A scripted module refuses hooks, since TorchScript would skip them. A call from Python runs them.
         self._handles += [
-            torch.nn.Module.register_forward_pre_hook(model, Hook(before), prepend=True),
-            torch.nn.Module.register_forward_hook(model, Hook(self._after_forward), always_call=True),
+            torch.nn.Module.register_forward_pre_hook(model, Hook(before, self._guard), prepend=True),
+            torch.nn.Module.register_forward_hook(
+                model, Hook(self._after_forward, self._guard), always_call=True
+            ),
         ]
 
     def _hook_waits(self, model: torch.nn.Module) -> None:
-        begin, end = Hook(partial(self._wait, True)), Hook(partial(self._wait, False))
+        begin, end = (
+            Hook(partial(self._wait, True), self._guard),
+            Hook(partial(self._wait, False), self._guard),
+        )
         for outer, inner in models.gates(model):
             if outer not in self._gated:
                 self._gated.add(outer)
@@ -196,30 +208,44 @@ class Instruments:
             result = closure(*args, **kwargs)
         finally:
             self._in_closure = False
-        self._phases.optimizer()
+        with self._guard:
+            self._phases.optimizer()
         return result
 
     def _after_step(self, optimizer: Optimizer, *_: Any) -> None:
         if self._stepping and self._is_ours(optimizer):
             self._stepping -= 1
             if not self._stepping:
-                self._stepped_role(self._roles.get(id(optimizer)) or self._cast(optimizer))
+                self._stepped_role(self._roles.get(id(optimizer)) or self._assign_role(optimizer))
 
     @contextlib.contextmanager
     def _engine_step(self, role: int) -> Iterator[None]:
-        self._phases.optimizer()
+        if self._guard.off:
+            yield
+            return
+        with self._guard:
+            self._phases.optimizer()
         yield
-        self._stepped_role(role)
+        with self._guard:
+            self._stepped_role(role)
 
     def _stepped_role(self, role: int) -> None:
         self._had_backward, self._depth = True, 0
         self._end_pass()
         self._phases.stepped(role)
         if self._replicas:
-            self._replicas.stepped(self._phases.updates)
+            try:
+                self._replicas.stepped(self._phases.updates)
+            except Exception:
+                with self._guard.minor:
+                    raise
 
-    def _cast(self, optimizer: Optimizer) -> int:
-        """Gives it a role, from 1. One for the same parameters as an earlier one, or more or fewer, succeeds it."""
+    def _assign_role(self, optimizer: Optimizer) -> int:
+        """Numbers the optimizers that step side by side, from 1.
+
+        A new optimizer over the same parameters, or over more or fewer of them, replaces the old one and keeps its
+        number, so that a change of optimizer does not split the step.
+        """
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         late = self._phases.updates > 1  # Those of the first update work side by side, as in InfoGAN.
         roles = (

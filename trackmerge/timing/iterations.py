@@ -14,6 +14,7 @@ from trackmerge.rank.calls import Signal
 from trackmerge.rank.context import RankContext
 from trackmerge.timing import stopwatch
 from trackmerge.timing.collector import Collector
+from trackmerge.timing.guard import TimingGuard
 from trackmerge.timing.parts import EVALUATION, PAUSE, Label, Part
 from trackmerge.timing.step_aligner import Iteration, StepAligner
 from trackmerge.timing.stopwatch import Moment
@@ -36,7 +37,10 @@ class _Span(NamedTuple):
 class Iterations:
     """An iteration ends when one of its phases begins again, and an optimizer, if there is one, has stepped."""
 
-    def __init__(self, context: RankContext, framework_step: Callable[[], int | None]) -> None:
+    def __init__(
+        self, context: RankContext, framework_step: Callable[[], int | None], guard: TimingGuard
+    ) -> None:
+        self._guard = guard
         self.hooked = False  # Hooks time the whole step.
         self.on_end: Callable[[Iteration, bool], None] = lambda iteration, ask_device: None
         self._facts, self._collector = context.facts, Collector()
@@ -190,7 +194,11 @@ class Iterations:
                 waiting.popleft()
                 if isinstance(entry, Iteration):
                     self._aligner.add(entry)
-                    self.on_end(entry, ask_device)
+                    try:
+                        self.on_end(entry, ask_device)
+                    except Exception:
+                        with self._guard.minor:
+                            raise
         finally:
             self._collecting = False
         return not waiting
@@ -201,8 +209,12 @@ class Iterations:
         if count is not None and self._gives_rate and times.get("step"):
             named[keys.STEP_RATE_KEY] = 1000 / (times["step"] + sum(iteration.pauses.values()))
         if self.hooked and (seconds := times.get("step", 0.0) / 1000) > 0 and iteration.stepped:
-            if (mfu := self._facts.mfu(seconds, iteration.flops)) is not None:
-                named[keys.MFU_KEY] = mfu
+            try:
+                if (mfu := self._facts.mfu(seconds, iteration.flops)) is not None:
+                    named[keys.MFU_KEY] = mfu
+            except Exception:
+                with self._guard.minor:
+                    raise
             if iteration.tokens and not self._facts.logs_tokens:
                 named[keys.TOKEN_RATE_KEY] = iteration.tokens / seconds
         if named:

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import dataloader
 
+from trackmerge.timing.guard import TimingGuard
 from trackmerge.timing.hooks import Hook
 
 # Making an iterator starts the workers.
@@ -19,8 +20,8 @@ _wrappers: dict[str, Any] = {}
 class LoaderWatch:
     """Until `remove`, `listener` is called with True before each wait and False after it, on whichever thread."""
 
-    def __init__(self, listener: Callable[[bool], None]) -> None:
-        self._hook = Hook(listener)
+    def __init__(self, listener: Callable[[bool], None], guard: TimingGuard) -> None:
+        self._hook = Hook(listener, guard)
         _listeners.append(self._hook)
         for owner, name in _METHODS:
             if name not in _wrappers:

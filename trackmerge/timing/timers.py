@@ -15,6 +15,7 @@ from trackmerge.rank.context import RankContext
 from trackmerge.rank.values import check_key
 from trackmerge.timing.blocks import Blocks
 from trackmerge.timing.compiling import is_compiling
+from trackmerge.timing.guard import TimingGuard
 from trackmerge.timing.iterations import Iterations
 from trackmerge.timing.parts import KINDS, kind_by_name
 from trackmerge.timing.phases import Phases
@@ -32,12 +33,15 @@ class Timers:
 
     A framework may set `framework_step` to a callable that gives the step under way, or None if there is none.
     It is asked at each forward and before the optimizer steps, and then logs no longer decide the step.
+
+    Only a wrong argument raises. Any other error costs one warning.
     """
 
     def __init__(self, context: RankContext) -> None:
         self.framework_step: Callable[[], int | None] | None = None
         self._context, self._recorder, self._activity = context, context.recorder, context.activity
         self._stopwatch = Stopwatch(context.clock, context.devices)
+        self._guard = TimingGuard()
         self._iterations: Iterations | None = None
         self._blocks: Blocks | None = None
         self._surveyor: Surveyor | None = None
@@ -47,13 +51,16 @@ class Timers:
     def start(self, world_size: int = 1) -> None:
         """The tracker is bound. A framework may stop and start it again, and must then instrument again."""
         context = self._context
-        if self._iterations is None and not context.config.disabled:
-            iterations = self._iterations = Iterations(
-                context, lambda: self.framework_step() if self.framework_step else None
+        if self._iterations is not None or context.config.disabled:
+            return
+        with self._guard:
+            iterations = Iterations(
+                context, lambda: self.framework_step() if self.framework_step else None, self._guard
             )
-            self._blocks = Blocks(context, iterations, self._stopwatch)
-            self._surveyor = Surveyor(context, self._blocks, world_size)
-            iterations.on_end = self._surveyor.add
+            blocks = Blocks(context, iterations, self._stopwatch)
+            surveyor = Surveyor(context, blocks, world_size)
+            iterations.on_end = surveyor.add
+            self._iterations, self._blocks, self._surveyor = iterations, blocks, surveyor
 
     @property
     def updates(self) -> int | None:
@@ -63,28 +70,34 @@ class Timers:
     def flush(self) -> None:
         """Records the steps that are over, without waiting for a device."""
         if self._iterations:
-            self._iterations.flush(ask_device=self._thread == threading.get_ident())
+            with self._guard:
+                self._iterations.flush(ask_device=self._thread == threading.get_ident())
 
     def stop(self) -> None:
         """Records what is pending, and removes all hooks. It may be called on any thread."""
         iterations, blocks, surveyor = self._iterations, self._blocks, self._surveyor
         self.disown()
         if iterations and blocks and surveyor:
-            blocks.finish()
-            if blocks.phases:
-                blocks.phases.finish()
             training = self._thread == threading.get_ident()
-            iterations.flush(patience=_DEVICE_WAIT, ask_device=training, everything=True)
-            iterations.close()
-            surveyor.survey(ask_device=training)
+            with self._guard:
+                blocks.finish()
+                if blocks.phases:
+                    blocks.phases.finish()
+            with self._guard:
+                iterations.flush(patience=_DEVICE_WAIT, ask_device=training, everything=True)
+            with self._guard:
+                iterations.close()  # The flush may have begun to watch the garbage collector again.
+            with self._guard.minor:
+                surveyor.survey(ask_device=training)
             self._activity.phase, self._activity.paused = "", False
 
     def disown(self) -> None:
         """In a forked child."""
-        if self._instruments:
-            self._instruments.remove()
-        if self._iterations:
-            self._iterations.close()
+        with self._guard:
+            if self._instruments:
+                self._instruments.remove()
+            if self._iterations:
+                self._iterations.close()
         self._iterations = self._blocks = self._surveyor = self._instruments = None
         self._recorder.stop_listening(self._logged)
 
@@ -103,6 +116,10 @@ class Timers:
     def instrument(self, model: Any, optimizer: Any) -> None:
         """`optimizer` may be one, several or None. Any that steps the model's parameters is found as well."""
         optimizers = _checked(model, optimizer)
+        with self._guard:
+            self._instrument(model, optimizers)
+
+    def _instrument(self, model: Any, optimizers: list[Any]) -> None:
         iterations, blocks, context = self._iterations, self._blocks, self._context
         if iterations is None or blocks is None:
             return
@@ -116,13 +133,16 @@ class Timers:
             blocks.phases = Phases(iterations, blocks.timeline, self._stopwatch, self._activity)
             iterations.hooked = context.facts.timed = True
             replicas = None if "divergence" in context.config.disabled_checks else Replicas(context.reports)
-            self._instruments = Instruments(blocks.phases, self._stopwatch, self._loading, replicas)
+            self._instruments = Instruments(
+                blocks.phases, self._stopwatch, self._loading, replicas, self._guard
+            )
         self._instruments.add(model, optimizers)
         self._activity.model = self._instruments.likeness
 
     def note_work(self, flops: float, tokens: float) -> None:
         if self._iterations:
-            self._iterations.note_work(flops, tokens)
+            with self._guard:
+                self._iterations.note_work(flops, tokens)
 
     def _loading(self, begins: bool) -> None:
         if (blocks := self._blocks) and self._thread == threading.get_ident():
@@ -130,10 +150,14 @@ class Timers:
 
     def _logged(self, call: Call) -> None:
         iterations, blocks = self._iterations, self._blocks
-        if iterations and blocks and self._thread == threading.get_ident():
-            iterations.logged(call.step if isinstance(call.step, int) else None)
-            if blocks.phases:
-                blocks.phases.logged()
+        if iterations and blocks and self._thread == threading.get_ident() and not self._guard.off:
+            try:
+                iterations.logged(call.step if isinstance(call.step, int) else None)
+                if blocks.phases:
+                    blocks.phases.logged()
+            except Exception:
+                with self._guard:
+                    raise
 
     @contextlib.contextmanager
     def _block(self, name: str, kind: str) -> Iterator[None]:
@@ -141,23 +165,35 @@ class Timers:
             self._thread = self._thread if self._instruments else threading.get_ident()
         iterations, blocks = self._iterations, self._blocks
         self._recorder.listen(self._logged)
-        if iterations is None or blocks is None:
+        if iterations is None or blocks is None or self._guard.off:
             yield
         elif self._thread != threading.get_ident():
             # A helper thread's block gets the host's clock only, and has no say in where a step ends.
-            start = self._stopwatch.mark_on_host()
+            start = None
+            with self._guard:
+                start = self._stopwatch.mark_on_host()
             try:
                 yield
             finally:
-                iterations.add_block(name, start, self._stopwatch.mark_on_host())
+                with self._guard:
+                    if start is not None:
+                        iterations.add_block(name, start, self._stopwatch.mark_on_host())
         elif name in blocks:
             yield
         else:
-            blocks.enter(name, kind)
+            try:
+                blocks.enter(name, kind)
+            except Exception:
+                with self._guard:
+                    raise
             try:
                 yield
             finally:
-                blocks.leave(name)
+                try:
+                    blocks.leave(name)
+                except Exception:
+                    with self._guard:
+                        raise
 
 
 def _checked(model: Any, optimizer: Any) -> list[Any]:

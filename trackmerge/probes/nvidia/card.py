@@ -24,10 +24,10 @@ _MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # B
 
 
 class NvidiaReader:
-    """`errors` says, for each field that has failed, why."""
+    """A `CardReader` for a whole card or a MIG slice. A slice has a UUID and readings of its own."""
 
-    def __init__(self, handle: Any, label: str, wanted: Container[str]) -> None:
-        self.label = label
+    def __init__(self, handle: Any, label: str, uuid: str, wanted: Container[str]) -> None:
+        self.label, self.uuid = label, uuid
         self.errors: dict[str, str] = {}
         self._handle, self._wanted = handle, wanted
         self._calls = [call for call in fields.CALLS if any(key.name in wanted for key in call.keys)]

@@ -45,8 +45,13 @@ class Nvml:
             names = [uuid] if uuid.startswith(("GPU-", "MIG-")) else [f"GPU-{uuid}", f"MIG-{uuid}"]
             handles = (_handle(pynvml.nvmlDeviceGetHandleByUUID, name) for name in names)
             handle = next((handle for handle in handles if handle is not None), None)
-            self._cards[uuid] = None if handle is None else NvidiaReader(handle, _label(handle), self._wanted)
+            self._cards[uuid] = None if handle is None else self._open(handle, uuid)
         return self._cards.get(uuid)
+
+    def _open(self, handle: Any, found_as: str) -> NvidiaReader:
+        uuid = _text(pynvml.nvmlDeviceGetUUID, handle)
+        label = f"{_text(pynvml.nvmlDeviceGetName, handle)} {uuid}".strip()
+        return NvidiaReader(handle, label, uuid or found_as, self._wanted)
 
     def close(self) -> None:
         if self.has_driver:
@@ -80,10 +85,6 @@ class Nvml:
                 return []  # A repeated card makes CUDA see none.
             visible += matches
         return visible
-
-
-def _label(handle: Any) -> str:
-    return f"{_text(pynvml.nvmlDeviceGetName, handle)} {_text(pynvml.nvmlDeviceGetUUID, handle)}".strip()
 
 
 def _handle(find: Callable[[Any], Any], name: object) -> Any:
