@@ -8,6 +8,7 @@ import trackmerge
 from tests.diagnosis.hub import Hub, points
 from tests.support import inside
 from tests.support.findings import findings_in
+from tests.timing import forked
 from trackmerge.model.frames import Crash, Heartbeat
 from trackmerge.model.records import Key, Scope
 from trackmerge.rank import crash
@@ -48,8 +49,8 @@ def program(rank, style, token):
 @pytest.mark.parametrize("style", ["with", "late"])
 def test_the_first_error_reaches_the_run_with_its_traceback(job, style):
     job = job.with_mlflow() if style == "with" else job
-    for process in job.start(program, 3, style=style, token=TOKEN):
-        assert process.wait(200) == 1
+    forked.start(job, program, 3, style=style, token=TOKEN).wait(200)
+    assert job.hear("exit codes") == [1, 1, 1]
     first, *later = findings_in(job.folder / ".trackmerge")
     assert (first.kind, first.ranks, first.step) == ("crash", (2,), 4)
     assert "raised first, after step 4: OSError: <b>s3://bucket/shard</b> refused ...\\x1b[2J" in first.text

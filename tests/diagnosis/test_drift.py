@@ -5,6 +5,7 @@ import pytest
 import trackmerge
 from tests.support import inside
 from tests.support.findings import findings_in
+from tests.timing import forked, recorded
 
 
 def program(rank):
@@ -13,6 +14,8 @@ def program(rank):
     import torch
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
     from torch.nn.parallel import DistributedDataParallel
+
+    from tests.timing import recorded
 
     dist = inside.group()
     torch.manual_seed(rank)
@@ -24,7 +27,12 @@ def program(rank):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
         if prepare:
             prepare(model)
-        with trackmerge.wrap(lambda: inside.FileSink(f"{case}.jsonl"), dir=case) as tracker:
+        # One case goes all the way through a hub.
+        with (
+            trackmerge.wrap(inside.FileSink, dir=case)
+            if case == "rate"
+            else recorded.recording(case) as tracker
+        ):
             tracker.instrument(model, optimizer)
             with around(model) if around else contextlib.nullcontext():
                 for step in range(steps):
@@ -54,18 +62,19 @@ def program(rank):
 
 @pytest.fixture(scope="module")
 def ranks(shared_job):
-    shared_job.run(program, 3)
+    forked.run(shared_job, program, 3)
     return shared_job
 
 
 @pytest.mark.parametrize(("case", "odd"), [("module", []), ("rate", [1])])
 def test_replicas_that_differ_are_reported_and_a_minority_is_named(ranks, case, odd):
+    run = ranks.sink() if case == "rate" else recorded.merged(ranks, case)
     (finding,) = findings_in(ranks.folder / case)
     assert (finding.kind, list(finding.ranks)) == ("divergence", odd)
-    assert ranks.sink(f"{case}.jsonl").values("health/diverged_rank") == odd
+    assert run.values("health/diverged_rank") == odd
 
 
 @pytest.mark.parametrize("case", ["ignored", "join", "post_local", "no_sync"])
 def test_what_differs_on_purpose_raises_nothing(ranks, case):
-    assert ranks.sink(f"{case}.jsonl").values("time/step_ms")
+    assert recorded.merged(ranks, case).values("time/step_ms")
     assert findings_in(ranks.folder / case) == []

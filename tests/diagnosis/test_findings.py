@@ -1,5 +1,7 @@
 """Four real DDP ranks are slow, then stuck, then frozen. The test reads each finding while it is true."""
 
+import os
+import re
 import signal
 import sys
 
@@ -7,6 +9,7 @@ import pytest
 
 import trackmerge
 from tests.support import inside, jobs
+from tests.timing import forked
 
 STEPS = 32
 
@@ -62,7 +65,7 @@ def program(rank, steps):
 @pytest.fixture(scope="module")
 def ranks(shared_job):
     job = shared_job.with_mlflow()
-    processes = job.start(program, 4, steps=STEPS)
+    parent = forked.start(job, program, 4, steps=STEPS)
 
     def finding(case):
         inside.until(lambda: job.sink(f"{case}.jsonl").values("health/stalled_rank"), 200, f"a {case} rank")
@@ -70,21 +73,22 @@ def ranks(shared_job):
     finding("stuck")
     job.tell("read on")
     job.hear("freeze me")
-    processes[3].send_signal(signal.SIGSTOP)
+    os.kill(frozen := job.hear("pids")[3], signal.SIGSTOP)
     try:
         finding("frozen")
     finally:
-        processes[3].send_signal(signal.SIGCONT)
+        os.kill(frozen, signal.SIGCONT)
     job.tell("thawed")
-    job.wait(processes)
+    job.wait([parent])
     return job
 
 
 def test_the_slow_rank_is_named_once_with_its_phase(ranks):
     (message,) = [line for line in ranks.messages() if "is slow: its forward" in line]
     assert message.startswith("trackmerge: rank 1 on ")
-    assert "its forward phase takes 3" in message
     mlflow, wandb = ranks.mlflow(), ranks.wandb()
+    told = int(re.search(r"its forward phase takes (\d+) ms", message)[1])
+    assert 300 <= told <= max(wandb.values("ranks/time/forward_ms/rank_1")) + 1
     assert mlflow.values("health/straggler_rank") == wandb.values("health/straggler_rank") == [1]
     assert sum("is slow" in text for text in mlflow.data.tags.values()) == 1
     assert [record.alert.title for record in wandb.records if record.HasField("alert")] == ["Rank 1 is slow"]

@@ -1,17 +1,21 @@
 """Four real ranks get stuck in several ways. The test lets each case go on once it has seen the finding."""
 
+import os
+import signal
+
 import pytest
 import torch
 
 import trackmerge
 from tests.support import inside
 from tests.support.findings import findings_in
+from tests.timing import forked
 from trackmerge.journal.attempt import attempts
 
 pytestmark = pytest.mark.skipif(
     not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"), reason="this torch does not record gloo"
 )
-STUCK = ("early", "grid", "pipeline", "several", "save", "extra")
+STUCK = ("early", "grid", "pipeline", "save", "extra")
 
 
 def program(rank):
@@ -47,14 +51,13 @@ def program(rank):
             tracker.log({"loss": training.step()}, step=step)
 
     with tracking("early") as tracker:
-        if rank == 2:
+        if rank in (1, 3):
             stuck_in_my_own_code("early")
         train(tracker, layouts.ddp(Hanging()))
 
     for case, layout, culprits in [
         ("grid", layouts.fsdp2_tensor, [3]),
         ("pipeline", layouts.pipeline_data, [0]),
-        ("several", layouts.ddp, [1, 3]),
     ]:
         training = layout(pause := Hanging())
         training.step()
@@ -92,7 +95,7 @@ def program(rank):
 @pytest.fixture(scope="module")
 def ranks(shared_job):
     job = shared_job
-    processes = job.start(program, 4)
+    parent = forked.start(job, program, 4)
 
     def connected(case):
         statuses = [attempt.status() for run in (job.folder / case).glob("*") for attempt in attempts(run)]
@@ -104,9 +107,9 @@ def ranks(shared_job):
         if case in STUCK:
             inside.until(lambda: findings_in(job.folder / case), 100, f"a finding in {case}")  # noqa: B023
             job.tell(case)
-    for process in processes:  # Nothing ends the last hang.
-        process.kill()
-        process.wait()
+    for pid in job.hear("pids"):  # Nothing ends the last hang.
+        os.kill(pid, signal.SIGKILL)
+    parent.wait()
     return job
 
 
@@ -117,10 +120,9 @@ def stalls(job, case):
 @pytest.mark.parametrize(
     ("case", "culprits", "place"),
     [
-        ("early", (2,), "before the first step"),
+        ("early", (1, 3), "before the first step"),
         ("grid", (3,), "in phase forward after step 2"),
         ("pipeline", (0,), "in phase forward after step 2"),
-        ("several", (1, 3), "in phase forward after step 2"),
     ],
 )
 def test_the_missing_rank_is_named_with_its_own_frames(ranks, case, culprits, place):
@@ -130,7 +132,7 @@ def test_the_missing_rank_is_named_with_its_own_frames(ranks, case, culprits, pl
         assert part in finding.text
 
 
-@pytest.mark.parametrize("case", ["early", "grid", "several"])
+@pytest.mark.parametrize("case", ["early", "grid"])
 def test_one_line_says_that_the_stall_is_over(ranks, case):
     assert [finding.kind for finding in findings_in(ranks.folder / case)] == ["stall", "resumed"]
 

@@ -160,9 +160,13 @@ def test_a_thousand_ranks_take_a_small_share_of_a_core():
     levels = [100] * 1024
     levels[700] = 125
     timings = {"forward": work(levels, 200)} | dict.fromkeys(("data", "backward"), np.ones((1024, 200)))
-    hub, surveys = Hub(1024), [list(surveys_of(timings, range(end - 48, end))) for end in (64, 128, 192)]
-    began = time.thread_time()
-    for each in surveys:
-        hub.survey(each)
-    assert time.thread_time() - began < 0.05 * 20  # 200 steps stand for 20 s.
+    hub, making, judging = Hub(1024), [], []
+    for end in (64, 128, 192):
+        began = time.thread_time()
+        surveys = list(surveys_of(timings, range(end - 48, end)))
+        making.append(time.thread_time() - began)
+        hub.survey(surveys)
+        judging.append(time.thread_time() - began - making[-1])
+    # Making the surveys takes about 1% of the 6.4 s that they stand for, and slows down with the machine.
+    assert min(judging) < 7 * max(making)
     assert [finding.ranks for finding in hub.findings] == [(700,)]

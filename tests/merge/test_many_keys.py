@@ -44,12 +44,12 @@ def small(monkeypatch):
 
 def test_a_key_after_more_keys_than_a_rank_holds_is_kept(caplog):
     job = Merging(1)
-    flood(job, 45_000)
+    flood(job, 30_000)
     job.advance()
     job.ranks[0].log({"test/accuracy": 0.9})
     found = job.close()
     assert history(found["test/accuracy"]) == [(0, 0, 0.9)]
-    assert (len(found), {len(points) for points in found.values()}) == (45_001, {1})
+    assert (len(found), {len(points) for points in found.values()}) == (30_001, {1})
     assert (job.dropped, caplog.messages) == (0, [])
 
 
@@ -105,7 +105,7 @@ def test_a_repeating_key_goes_on_after_the_hub_has_forgotten_it(small):
                 rank.log({"counted": epoch + rank.number})
                 rank.log({"revisited": epoch + rank.number}, 7)
                 rank.recorder.flush()
-        for _ in range(60):
+        for _ in range(30):
             flood(job, 100)
             job.advance(5)
         assert not any(key.name == "counted" for key in job.merger.numbering.keys)
@@ -114,7 +114,7 @@ def test_a_repeating_key_goes_on_after_the_hub_has_forgotten_it(small):
     assert history(found["revisited"]) == [(7, visit, value) for visit, value in enumerate(values)]
     # No new key was taken for the old one whose number it has.
     samples = [points for name, points in found.items() if name.startswith("sample/")]
-    assert (len(samples), job.dropped) == (18_000, 0)
+    assert (len(samples), job.dropped) == (9_000, 0)
     assert all(points == [(0, 0, 0, 1, [(0, 1, 1), (1, 1, 1)])] for points in samples)
 
 

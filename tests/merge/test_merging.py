@@ -8,6 +8,7 @@ import pytest
 
 import trackmerge
 from tests.support import inside, runs
+from tests.timing import forked
 
 
 def program(rank):
@@ -71,7 +72,7 @@ def program(rank):
 
 @pytest.fixture(scope="module")
 def done(shared_job):
-    shared_job.with_mlflow().run(program, 4, torchrun=True)
+    forked.run(shared_job.with_mlflow(), program, 4, optimizers=False)
     return shared_job
 
 

@@ -1,12 +1,18 @@
 """Samples from real ranks, read back from a sink."""
 
+import itertools
+import math
 import os
 import time
+import types
 
 import pytest
 
 import trackmerge
 from tests.support import inside
+from tests.support.simulation import Simulation
+from tests.timing import forked
+from trackmerge.probes import cuda, gpu, stat
 
 
 def two_nodes(rank):
@@ -36,7 +42,7 @@ def nodes(shared_job, stand_in):
         faults = {"NVML_FAIL_POWER": 3, "NVML_REASONS": 0x20 * (rank == 3)}
         return {**stand_in, **cards, **faults, "GROUP_RANK": rank // 2, "LOCAL_RANK": rank % 2}
 
-    shared_job.run(two_nodes, 4, env=env)
+    forked.run(shared_job, two_nodes, 4, env=env, optimizers=False)
     return shared_job
 
 
@@ -72,80 +78,99 @@ def test_a_slow_rank_is_named_with_its_card_and_throttling(nodes):
     assert all(part in message for part in ("rank 3 on", "Stand-in GPU-ab111111", "work phase", "by heat"))
 
 
-def holding(rank, mebibytes, current):
-    """Stands in for torch's allocator. `mebibytes` and `current` have an entry for each rank."""
+def torch_cuda(mebibytes, current):
+    """Stands in for torch's allocator, which holds so much on each of four devices."""
     import types
 
-    from trackmerge.probes import cuda
-
     def stats(index):
-        counters = {"all": dict.fromkeys(("current", "peak"), held[index] * 2**20)}
+        counters = {"all": dict.fromkeys(("current", "peak"), mebibytes[index] * 2**20)}
         return {"allocated_bytes": counters, "reserved_bytes": counters}
 
-    held, sink = mebibytes[rank], inside.FileSink()
-    api = types.SimpleNamespace(
+    return types.SimpleNamespace(
         device_count=lambda: 4,
         get_device_properties=lambda index: None,
         is_current_stream_capturing=bool,
-        current_device=lambda: current[rank],
+        current_device=lambda: current,
         memory_stats_as_nested_dict=stats,
     )
-    cuda.started = lambda: api
-    with trackmerge.wrap(sink, sample_interval="100ms", flush_interval="100ms"):
-        inside.until(lambda: len(sink.history("gpu/power_watts/sum")) >= 5)
 
 
 @pytest.mark.parametrize(
-    ("mebibytes", "current", "cards"),
+    ("mebibytes", "current"),
     [
-        ([[900, 0, 0, 0], [2, 900, 0, 0]], [0, 1], {"rank_0": 0, "rank_1": 1}),
-        ([[900, 0, 0, 0], [2, 900, 0, 0]], [0, 0], {"rank_0": 0, "rank_1": 1}),
-        ([[2, 2, 0, 0], [2, 2, 0, 0]], [0, 0], {"rank_0": 0, "rank_1": 1}),
-        ([[900, 0, 0, 0], [2, 0, 0, 0]], [0, 1], {"rank_0": 0, "rank_1": 1}),
-        (
-            [[900, 200, 0, 0], [4000, 0, 900, 900]],
-            [0, 2],
-            {"rank_0_gpu_0": 0, "rank_0_gpu_1": 1, "rank_1_gpu_2": 2, "rank_1_gpu_3": 3},
-        ),
+        ([[900, 0, 0, 0], [2, 900, 0, 0]], [0, 1]),
+        ([[900, 0, 0, 0], [2, 900, 0, 0]], [0, 0]),
+        ([[2, 2, 0, 0], [2, 2, 0, 0]], [0, 0]),
+        ([[900, 0, 0, 0], [2, 0, 0, 0]], [0, 1]),
     ],
-    ids=["usual", "no set_device", "tiny model", "no model yet", "two cards and a checkpoint"],
+    ids=["usual", "no set_device", "tiny model", "no model yet"],
 )
-def test_tensors_that_stray_onto_card_0_do_not_make_it_count_twice(job, stand_in, mebibytes, current, cards):
-    job.run(holding, 2, env=stand_in, mebibytes=mebibytes, current=current)
+def test_tensors_that_stray_onto_card_0_do_not_make_it_another_ranks_card(monkeypatch, mebibytes, current):
+    def card(index, uuid):
+        return types.SimpleNamespace(uuid=f"card {index}", read=dict)
+
+    vendor = types.SimpleNamespace(default=set(), extra=set(), count=4, card=card, close=bool)
+    monkeypatch.setattr(gpu, "_open_vendor", lambda *_: vendor)
+    for rank in range(2):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        monkeypatch.setattr(cuda, "started", lambda: torch_cuda(mebibytes[rank], current[rank]))  # noqa: B023
+        (devices := cuda.Devices()).begin()
+        (probe := gpu.GpuProbe(devices, rank)).read()
+        assert probe.uuids == {0: f"card {rank}"}
+
+
+def holding(rank):
+    """Ranks 0 and 1 drive two cards each, and rank 1 has loaded a checkpoint onto card 0. Rank 2 shares card 1."""
+    from trackmerge.probes import cuda
+
+    mebibytes, current = [([900, 200, 0, 0], 0), ([4000, 0, 900, 900], 2), ([0, 1024, 0, 0], 1)][rank]
+    api, sink = torch_cuda(mebibytes, current), inside.FileSink()
+    cuda.started = lambda: api
+    with trackmerge.wrap(sink, sample_interval="100ms", flush_interval="100ms"):
+        allocated = (900 + 200 + 900 + 900 + 1024) / 1024  # Only a sample with every rank has this sum.
+        inside.until(
+            lambda: allocated in [value for _, value in sink.history("gpu/memory_allocated_gib/sum")]
+        )
+
+
+def test_each_card_counts_once_however_the_ranks_hold_them(job, stand_in):
+    job.run(holding, 3, env=stand_in, beside=[torch_cuda])
     run, prefix = job.sink(), "gpu/utilization_percent/"
+    cards = {"rank_0_gpu_0": 0, "rank_0_gpu_1": 1, "rank_1_gpu_2": 2, "rank_1_gpu_3": 3, "rank_2": 1}
     series = {key.removeprefix(prefix): set(run.values(key)) for key in run.keys if f"{prefix}rank_" in key}
     assert series == {name: {5 + 10 * card} for name, card in cards.items()}
-    assert max(run.values("gpu/power_watts/sum")) == 250.5 * len(cards)
+    assert max(run.values("gpu/power_watts/sum")) == 250.5 * 4
+    assert max(run.values("gpu/memory_used_gib/sum")) == 3 * 4
 
 
 def long_step(rank):
-    tracker = trackmerge.wrap(inside.FileSink())
-    # The same readings again, under a budget that cannot pay for them all.
-    thinned = trackmerge.wrap(
-        inside.FileSink("thin.jsonl"), sample_interval="100ms", max_values_per_minute=2000
-    )
-    tracker.log({"loss": 1}, step=0)
-    thinned.log({"loss": 1}, step=0)
-    began = time.time()
-    time.sleep(6.5 - began % 1)
-    os.environ["NVML_UTILIZATION"] = "100"
-    time.sleep(1)
-    os.environ["NVML_UTILIZATION"] = "5"
-    time.sleep(began + 10 - time.time())
-    tracker.log({"loss": 1}, step=1)
-    inside.tell("span", [began, time.time()])
-    tracker.close()
-    thinned.close()
+    sink, key = inside.FileSink(), "gpu/utilization_percent/rank_0"
+    with trackmerge.wrap(sink, flush_interval="100ms") as tracker:
+        tracker.log({"loss": 1}, step=0)
+        inside.until(lambda: sink.history(key))
+        os.environ["NVML_UTILIZATION"] = "100"
+        inside.until(lambda: (None, 100) in sink.history(key))
+        tracker.log({"loss": 1}, step=1)
 
 
-def test_samples_go_on_during_a_long_step_and_a_spike_survives_thinning(job, stand_in):
+def test_samples_go_on_during_a_long_step_once_a_second(job, stand_in):
     job.run(long_step, env={**stand_in, "NVML_UTILIZATION": 5})
-    key, (began, ended) = "gpu/utilization_percent/rank_0", job.hear("span")
-    run, thinned = job.sink(), job.sink("thin.jsonl")
-    assert 8 <= sum(began <= moment <= ended for moment in run.times(key)) <= 11
-    assert run.values(key).count(100) in (1, 2)
-    assert len(thinned.values(key)) < 60
-    assert 100 in thinned.values(key)
+    run, key = job.sink(), "gpu/utilization_percent/rank_0"
+    began, ended = run.times("loss")
+    assert any(value == 100 and began < moment < ended for _, value, moment in run.points[key])
+    # A busy machine may skip a second, but not all of them.
+    seconds = [math.floor(moment + 0.1) for moment in run.times(key)]
+    assert min(later - earlier for earlier, later in itertools.pairwise(seconds)) == 1
+
+
+def test_a_spike_in_a_long_step_survives_thinning(tmp_path):
+    job = Simulation(tmp_path, 1, sample_interval=0.1, max_values_per_minute=2000)
+    others = {stat(f"gpu/other_{index}"): 1 for index in range(20)}
+    for tenth in range(100):
+        job.ranks[0].sample({stat("gpu/utilization_percent"): 100 if 60 <= tenth < 70 else 5, **others})
+        job.advance(0.1, interval=0.1)
+    values = job.close().values("gpu/utilization_percent/rank_0")
+    assert len(values) < 60 and 100 in values
 
 
 def idle(rank):

@@ -1,7 +1,9 @@
 """An error anywhere in timing costs one warning. Training and logging go on, and the user's errors stay theirs."""
 
+import contextlib
 import inspect
 import threading
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -74,16 +76,20 @@ def train(job, closure=False):
     return [parameter.tolist() for parameter in model.parameters()]
 
 
+@pytest.fixture(scope="module")
+def weights():
+    """After the same training, with no timing."""
+    return train(MagicMock(**{"timers.__getitem__.return_value.timed": contextlib.nullcontext}), closure=True)
+
+
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize(("owner", "name"), METHODS, ids=lambda part: getattr(part, "__name__", part))
-def test_an_error_in_any_method_costs_one_warning(timed_job, monkeypatch, caplog, owner, name):
+def test_an_error_in_any_method_costs_one_warning(timed_job, monkeypatch, caplog, weights, owner, name):
     def fail(*_, **__):
         calls.append(name)
         raise ZeroDivisionError("injected")
 
-    healthy, calls = timed_job(disabled=True), []
-    weights = train(healthy, closure=True)
-    job = timed_job()
+    job, calls = timed_job(), []
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, fail)
         assert train(job, closure=True) == weights

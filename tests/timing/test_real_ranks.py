@@ -1,11 +1,13 @@
-"""Two real ranks run every case in turn, each under a tracker of its own."""
+"""Two real ranks run every case in turn, each timed and merged alone."""
 
+import functools
 import statistics
 
 import pytest
 
 import trackmerge
 from tests.support import inside
+from tests.timing import forked, recorded
 
 STEPS = 14
 PAUSES = {"data": 30, "forward": 40, "backward": 50, "optimizer": 25}
@@ -18,7 +20,7 @@ def program(rank, steps, pauses):
     from torch.distributed import fsdp
     from torch.nn.parallel import DistributedDataParallel
 
-    from tests.timing import models
+    from tests.timing import models, recorded
 
     dist = inside.group()
 
@@ -26,7 +28,8 @@ def program(rank, steps, pauses):
         model = wrap(models.Model(pause, norm=norm))
         optimizer = models.Optimizer(model.parameters(), pause)
         taken = []
-        with trackmerge.wrap(inside.FileSink(f"{case}.jsonl") if rank == 0 else None) as tracker:
+        # One case goes all the way through a hub.
+        with trackmerge.wrap(inside.FileSink) if case == "uneven" else recorded.recording(case) as tracker:
             tracker.instrument(model, optimizer)
             for step in range(1000, 1000 + steps):
                 for left in reversed(range(micro_batches)):
@@ -62,7 +65,10 @@ def program(rank, steps, pauses):
 
 @pytest.fixture(scope="module")
 def ranks(shared_job):
-    shared_job.run(program, 2, steps=STEPS, pauses=PAUSES)
+    forked.run(shared_job, program, 2, steps=STEPS, pauses=PAUSES)
+    shared_job.merged = functools.cache(
+        lambda case: shared_job.sink() if case == "uneven" else recorded.merged(shared_job, case)
+    )
     return shared_job
 
 
@@ -72,7 +78,7 @@ def need(job, case):
 
 
 def measured(job, case, phase, rank):
-    history = job.sink(f"{case}.jsonl").history(f"ranks/time/{phase}_ms/rank_{rank}")
+    history = job.merged(case).history(f"ranks/time/{phase}_ms/rank_{rank}")
     return [value for _, value in sorted(dict(history).items())]
 
 
@@ -80,13 +86,17 @@ def slept(job, case, phase, rank):
     return [taken.get(phase, 0) for taken in job.hear(f"{case}-{rank}")]
 
 
+def quickest(times):
+    """Another process can only lengthen a phase, so the quickest quarter of the steps shows what the timers did."""
+    return statistics.quantiles(times)[0]
+
+
 def assert_phase(job, case, phase, rank, slack=2):
-    """Another process can only lengthen a phase, so the better half of the steps is what the timers did."""
     need(job, case)
     real = slept(job, case, phase, rank)
     errors = [got - pause for got, pause in zip(measured(job, case, phase, rank), real, strict=True)]
     assert min(errors) >= 0
-    assert statistics.quantiles(errors)[0] < max(slack, 0.1 * statistics.median(real))
+    assert quickest(errors) < max(slack, 0.1 * statistics.median(real))
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -97,7 +107,11 @@ def test_sleeps_are_measured_in_their_phase_and_on_their_rank(ranks, phase, rank
 
 def test_the_rank_that_is_early_waits_in_sync(ranks):
     waits = [statistics.median(measured(ranks, "uneven", "sync", rank)) for rank in range(2)]
-    delay = sum(statistics.median(slept(ranks, "uneven", phase, 1)) for phase in PAUSES)
+    # What rank 1 works longer, including any time for which a busy machine held either rank up.
+    work = [
+        zip(*(measured(ranks, "uneven", phase, rank) for phase in PAUSES), strict=True) for rank in range(2)
+    ]
+    delay = statistics.median(map(sum, work[1])) - statistics.median(map(sum, work[0]))
     assert waits[0] - waits[1] == pytest.approx(delay, rel=0.1)
 
 
@@ -107,7 +121,7 @@ def test_phases_add_up_to_the_step(ranks):
 
 
 def test_times_are_on_the_steps_that_only_rank_0_logs(ranks):
-    counts = dict(ranks.sink("uneven.jsonl").history("ranks/time/step_ms/count"))
+    counts = dict(ranks.sink().history("ranks/time/step_ms/count"))
     assert counts == dict.fromkeys(range(1000, 1000 + STEPS), 2)
     assert ranks.warnings() == []
 
@@ -116,7 +130,7 @@ def test_times_are_on_the_steps_that_only_rank_0_logs(ranks):
 def test_micro_batches_add_up_and_waiting_is_not_data(ranks, case):
     assert_phase(ranks, case, "forward", 1)
     data, real = measured(ranks, case, "data", 0), slept(ranks, case, "data", 0)
-    assert statistics.median(data) == pytest.approx(statistics.median(real), abs=15)
+    assert quickest(data) == pytest.approx(quickest(real), abs=15)
     assert statistics.median(measured(ranks, case, "sync", 0)) > 45
 
 
@@ -124,7 +138,9 @@ def test_micro_batches_add_up_and_waiting_is_not_data(ranks, case):
 def test_waiting_at_the_start_of_forward_is_sync(ranks, case, late):
     assert_phase(ranks, case, "data", late)
     assert statistics.median(measured(ranks, case, "sync", 1 - late)) > 45
-    assert statistics.median(measured(ranks, case, "forward", 1 - late)) < 30
+    assert (
+        quickest(measured(ranks, case, "forward", 1 - late)) < quickest(slept(ranks, case, "data", late)) / 2
+    )
 
 
 def test_fsdp2_has_every_phase(ranks):

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trackmerge.merge.roster import Roster
+from trackmerge.model import columns
 from trackmerge.model.frames import ARRIVAL, Channel, Survey
 from trackmerge.model.records import Table
 
@@ -42,23 +43,25 @@ class Surveys:
         self._latest: dict[int, Survey] = {}
         self._counted = False
         self._done = -1
-        self._news = math.inf  # When the first survey came that has not been looked at.
+        self._unread_since = math.inf  # When the oldest survey came that has not been looked at.
 
     def hear(self, rank: int, survey: Survey, now: float) -> None:
         if survey.counted and not self._counted:  # What came before were the micro-batches of the first step.
             self._counted, self._done, self._latest = True, -1, {}
         if survey.counted == self._counted:
-            self._latest[rank], self._news = survey, min(self._news, now)
+            self._latest[rank], self._unread_since = survey, min(self._unread_since, now)
         if survey.stage is not None:
             self.stages[rank] = survey.stage
 
     def settle(self, now: float, *, everything: bool) -> list[Step]:
-        if self._news == math.inf:
+        if self._unread_since == math.inf:
             return []
         ahead = {rank: survey for rank, survey in self._latest.items() if survey.numbers[-1] > self._done}
-        if not (everything or now - self._news > _PATIENCE or ahead.keys() >= set(self._roster.expected())):
+        if not (
+            everything or now - self._unread_since > _PATIENCE or ahead.keys() >= set(self._roster.expected())
+        ):
             return []
-        self._news = math.inf
+        self._unread_since = math.inf
         if not ahead:
             return []
         # A rank that has yet to survey the latest steps will do so later.
@@ -82,7 +85,7 @@ class Surveys:
         sizes = list(map(len, tables))
         if not sum(sizes):
             return {rank: np.empty(0) for rank in surveys}
-        channel, every = np.concatenate(ids), np.concatenate(tables)
+        channel, every = np.concatenate(ids), columns.concatenate(tables)
         clock_of, doubt = np.repeat(own_clocks, sizes), np.repeat([s.doubt for s in surveys.values()], sizes)
         _, collective, present = np.unique(
             channel << 40 | every["number"] & (2**40 - 1), return_inverse=True, return_counts=True

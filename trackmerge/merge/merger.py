@@ -67,9 +67,9 @@ class Merger:
 
     def add(self, rank: int, numbers: Table, finished: Cells, still_open: Cells, now: float) -> None:
         """Queues one frame's cells. `numbers` has the job's number for each of the frame's keys."""
-        if finished:
+        if finished.keys:
             self.inbox.add((rank, numbers, finished), now)
-        if still_open:
+        if still_open.keys:
             self._open[rank] = (rank, numbers, still_open)
         else:
             self._open.pop(rank, None)
@@ -79,10 +79,12 @@ class Merger:
 
         Each takes a bounded time, and may be empty. The caller may stop after any, and a later call goes on there.
         """
-        for rank in [rank for rank in self._open if everything or not self._roster.ranks[rank].expected]:
-            self.inbox.add(self._open.pop(rank), self._roster.ranks[rank].caught_up)
-        yield from self._merge_due()
         expected, caught_up = self._roster.expected(), self._roster.caught_up()
+        if everything or len(expected) < len(self._roster.ranks):
+            # A rank that will send nothing more cannot finish its open cells, so they count as they are.
+            for rank in [rank for rank in self._open if everything or not self._roster.ranks[rank].expected]:
+                self.inbox.add(self._open.pop(rank), self._roster.ranks[rank].caught_up)
+        yield from self._merge_due()
         still_open = OpenCells(list(self._open.values()))
         while True:
             self._collect(now)

@@ -13,6 +13,7 @@ from trackmerge.model.frames import CARD, Frame, Heartbeat, Origin, Receipt, fra
 from trackmerge.model.records import PART_SHIFT, RankStatus, Table
 
 _LEAST_SILENCE = 3.0
+_EXPECTED = ("awaited", "live")  # The states of a rank that may still send values.
 
 
 @dataclass(slots=True)
@@ -31,7 +32,7 @@ class Rank:
 
     @property
     def expected(self) -> bool:
-        return self.status.state in ("awaited", "live")
+        return self.status.state in _EXPECTED
 
 
 class SharedCards:
@@ -183,11 +184,12 @@ class Roster:
         return lost
 
     def expected(self) -> list[int]:
-        return [rank.status.rank for rank in self.ranks if rank.expected]
+        return [rank.status.rank for rank in self.ranks if rank.status.state in _EXPECTED]
 
     def caught_up(self) -> float:
         """Every expected rank has delivered all that it had logged at this time."""
-        return min((rank.caught_up for rank in self.ranks if rank.expected), default=math.inf)
+        times = [rank.caught_up for rank in self.ranks if rank.status.state in _EXPECTED]
+        return min(times, default=math.inf)
 
     def dropped(self) -> int:
         return sum(rank.dropped for rank in self.ranks)

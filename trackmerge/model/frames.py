@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import struct
 
 import msgspec
 import numpy as np
@@ -16,19 +17,17 @@ _FRAMES_PER_SECOND = 2_560  # In a job that is larger still.
 
 
 def frame_interval(world_size: int) -> float:
-    """It is all that a kill may lose, so it is under a second for as many ranks as one hub can hear that often."""
-    return (
-        0.5
-        if world_size <= SMALL_JOB
-        else 0.8
-        if world_size <= _LARGE_JOB
-        else world_size / _FRAMES_PER_SECOND
-    )
+    """The seconds between a rank's frames, which is all that a kill may lose. Only a huge job has over one."""
+    if world_size <= SMALL_JOB:
+        return 0.5
+    return 0.8 if world_size <= _LARGE_JOB else world_size / _FRAMES_PER_SECOND
 
 
 _COMMON = ("part", "visit", "slot", "step", "weight", "time")
 # The fields that the next `count` cells have in common.
 CALL = np.dtype([*((name, CELL[name]) for name in _COMMON), ("count", "<u4")])
+# Reads only `count`. For the few calls of a frame, that is several times as fast as numpy.
+_CALL_COUNT = struct.Struct(f"<{CALL.itemsize - 4}xI")
 
 
 class Cells(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -54,8 +53,10 @@ class Cells(msgspec.Struct, array_like=True, frozen=True, gc=False):
     def is_sound(self) -> bool:
         if len(self.calls) % CALL.itemsize or len(self.values) != 4 * len(self.keys):
             return False
-        counts: list[int] = np.frombuffer(self.calls, CALL)["count"].tolist()
-        return 2 * sum(counts) == len(self.keys)
+        count = 0
+        for (cells,) in _CALL_COUNT.iter_unpack(self.calls):
+            count += cells
+        return bool(2 * count == len(self.keys))
 
 
 # Which card a part of a rank reads. `id` is a hash of the driver's name for the card.
