@@ -1,6 +1,8 @@
 """Real ranks under each kind of parallelism, with one of them slow. Each case is timed and merged alone."""
 
+import contextlib
 import functools
+import shutil
 import statistics
 
 import pytest
@@ -15,8 +17,9 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def program(rank, size):
+def program(rank, size, only=None, scale=1):
     import gc
+    import time
 
     import torch
 
@@ -25,18 +28,24 @@ def program(rank, size):
     dist = inside.group()
 
     def run(case, layout, slow=None, step=None, hooks=True, settings=None, **delays):
-        pause = models.Pauses(**{"forward": 5, "backward": 5, **(delays if rank == slow else {})})
+        if only not in (None, case):
+            return
+        delays = {phase: delay * scale for phase, delay in delays.items() if rank == slow}
+        pause = models.Pauses(**{"forward": 5, "backward": 5, **delays})
         training = layout(pause)
-        taken = []
+        steps = []
         with recorded.recording(case, **settings or {}) as tracker:
             if hooks:
                 tracker.instrument(training.model)
             tracker.describe(stage=training.stage)
             for number in range(26):
+                began = time.perf_counter()
                 loss = step(tracker, training, pause, number) if step else training.step()
                 tracker.log({"loss": loss}, step=100 + number)
-                taken.append(pause.take())
-        inside.tell(f"{case}-{rank}", taken)
+                steps.append(
+                    {"slept": sum(pause.take().values()), "whole": (time.perf_counter() - began) * 1000}
+                )
+        inside.tell(f"{case}-{rank}", steps)
         dist.barrier()
 
     def by_hand(tracker, training, pause, number):
@@ -72,7 +81,7 @@ def program(rank, size):
         return training.step()
 
     def heavy(pause):
-        pause.milliseconds["forward"] += 80 * (rank % 2)
+        pause.milliseconds["forward"] += 80 * scale * (rank % 2)
         return layouts.pipeline_data(pause)
 
     unmeasured = {"disabled_checks": ("waiting",)}
@@ -89,7 +98,7 @@ def program(rank, size):
         run("block", layouts.ddp, 0, in_a_block, hooks=False, untimed=30)
         run("loss", layouts.ddp, 0, in_the_loss, sync=40)
         run("async", layouts.ddp, 0, awaited_later, untimed=40)
-        heap = [[] for _ in range(400_000)]  # For the collector to look through.
+        heap = [[] for _ in range(400_000 * scale)]  # For the collector to look through.
         run("gc", layouts.ddp, None, collecting)
         del heap
         run("unmeasured_ddp", layouts.ddp, 1, settings=unmeasured, backward=45)
@@ -103,18 +112,48 @@ def program(rank, size):
 def ranks(shared_job):
     for count in (2, 4):
         forked.run(shared_job, program, count, size=count)
-    shared_job.merged = functools.cache(functools.partial(recorded.merged, shared_job))
+    shared_job.runs = {}
     return shared_job
 
 
+def merged(job, case):
+    if case not in job.runs:
+        job.runs[case] = recorded.merged(job, case)
+    return job.runs[case]
+
+
 def findings(job, case):
-    job.merged(case)
+    merged(job, case)
     return findings_in(job.folder / case)
 
 
 def slept(job, case, rank):
     """The milliseconds of a usual step's pauses, as the rank measured them."""
-    return statistics.median(sum(taken.values()) for taken in job.hear(f"{case}-{rank}"))
+    return statistics.median(step["slept"] for step in job.hear(f"{case}-{rank}"))
+
+
+def repeated_if_noisy(check):
+    """A busy machine can hide the planted delay, and then it is right that no rank is named.
+
+    So a case whose own steps show such noise runs again with a longer delay. On a quiet machine one failure counts.
+    """
+
+    @functools.wraps(check)
+    def test(ranks, case, **others):
+        size = len(list(ranks.folder.glob(f"{case}-*.frames")))
+        for scale in (2, 5):
+            pauses = [slept(ranks, case, rank) for rank in range(size)]
+            deciles = statistics.quantiles([step["whole"] for step in ranks.hear(f"{case}-0")], n=10)
+            if deciles[-1] - deciles[0] < (max(pauses) - min(pauses)) / 4:
+                break
+            with contextlib.suppress(AssertionError):
+                return check(ranks, case, **others)
+            shutil.rmtree(ranks.folder / case)
+            del ranks.runs[case]
+            forked.run(ranks, program, size, size=size, only=case, scale=scale)
+        return check(ranks, case, **others)
+
+    return test
 
 
 def of_kind(job, case, kind):
@@ -142,36 +181,42 @@ def blamed(job, case):
         ("unmeasured_fsdp2", 1, "forward phase"),
     ],
 )
+@repeated_if_noisy
 def test_the_slow_rank_is_named_and_no_other(ranks, case, rank, where):
     assert blamed(ranks, case) == [rank]
     assert where in of_kind(ranks, case, "straggler")[0].text
-    assert ranks.merged(case).values("health/straggler_rank") == [rank]
+    assert merged(ranks, case).values("health/straggler_rank") == [rank]
 
 
 @pytest.mark.parametrize("case", ["unmeasured_tensor", "unmeasured_loss"])
 def test_where_waiting_could_explain_it_no_one_is_named(ranks, case):
     assert blamed(ranks, case) == []
-    assert "time/wait_ms" not in ranks.merged(case).keys
+    assert "time/wait_ms" not in merged(ranks, case).keys
 
 
 @pytest.mark.parametrize(("case", "slow"), [("ddp", 1), ("tensor", 0), ("grid", 3)])
+@repeated_if_noisy
 def test_waiting_is_published_at_the_users_steps(ranks, case, slow):
-    run = ranks.merged(case)
+    run = merged(ranks, case)
     assert [step for step, _ in run.history("time/wait_ms")] == list(range(100, 126))
     late, early = (statistics.median(run.values(f"ranks/time/wait_ms/rank_{r}")) for r in (slow, slow ^ 1))
     delay = slept(ranks, case, slow) - slept(ranks, case, slow ^ 1)
     assert early - late == pytest.approx(delay, rel=0.25)
 
 
-def test_a_heavy_stage_is_found_and_no_rank_is_blamed(ranks):
-    (finding,) = of_kind(ranks, "heavy", "heavy_stage")
+@pytest.mark.parametrize("case", ["heavy"])
+@repeated_if_noisy
+def test_a_heavy_stage_is_found_and_no_rank_is_blamed(ranks, case):
+    (finding,) = of_kind(ranks, case, "heavy_stage")
     assert "stage 1 of the pipeline (ranks 1, 3)" in finding.text
-    assert blamed(ranks, "heavy") == []
+    assert blamed(ranks, case) == []
 
 
-def test_a_pipelines_waiting_is_no_data(ranks):
-    run = ranks.merged("heavy")
-    delay = slept(ranks, "heavy", 1) - slept(ranks, "heavy", 0)
+@pytest.mark.parametrize("case", ["heavy"])
+@repeated_if_noisy
+def test_a_pipelines_waiting_is_no_data(ranks, case):
+    run = merged(ranks, case)
+    delay = slept(ranks, case, 1) - slept(ranks, case, 0)
     # A busy machine can only lengthen a phase, so the quickest quarter of the steps shows what the timers did.
     for rank in range(4):
         assert statistics.quantiles(run.values(f"ranks/time/data_ms/rank_{rank}") or [0, 0])[0] < delay / 8
@@ -179,7 +224,9 @@ def test_a_pipelines_waiting_is_no_data(ranks):
     assert statistics.median(run.values("ranks/time/wait_ms/rank_0")) > 0.75 * delay
 
 
-def test_rotating_pauses_of_the_garbage_collector_are_named(ranks):
-    (finding,) = of_kind(ranks, "gc", "imbalance")
+@pytest.mark.parametrize("case", ["gc"])
+@repeated_if_noisy
+def test_rotating_pauses_of_the_garbage_collector_are_named(ranks, case):
+    (finding,) = of_kind(ranks, case, "imbalance")
     assert "garbage collector" in finding.text
-    assert blamed(ranks, "gc") == []
+    assert blamed(ranks, case) == []

@@ -23,11 +23,9 @@ _IMBALANCE_ADVICE = {
     "": "If samples differ in length, pack them, or batch them by length, so that each rank gets equal work.",
 }
 
-
 _HEAVY_STAGE_SHARE = 0.08  # Of a step.
 _HEAVY_STAGE_MS = 5.0
-_ALIKE_STEPS = 0.1
-
+_ALIKE_STEPS = 0.1  # The stages' step times may differ by this share.
 
 _INPUT_SHARE = 0.25
 _INPUT_MS = 10.0

@@ -54,8 +54,7 @@ class Numbering:
 
     def by_last_use(self) -> tuple[Table, Table]:
         """The numbers of all keys, from the one that was used longest ago, and when each was used."""
-        numbers = np.fromiter(self._numbers.values(), np.int64, len(self._numbers))
-        numbers = numbers[np.argsort(self._last_used[numbers], kind="stable")]
+        numbers = np.argsort(self._last_used[: len(self.keys)], kind="stable")[: len(self)]
         return numbers, self._last_used[numbers]
 
     def forget(self, numbers: list[int]) -> None:
@@ -63,6 +62,7 @@ class Numbering:
             del self._numbers[self.keys[number]]
             self.keys[number] = _FORGOTTEN
         self._free += numbers
+        self._last_used[numbers] = math.inf  # So that free numbers sort last.
         self.version += 1
 
     def _allocate(self) -> int:
