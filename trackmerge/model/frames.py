@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
+import struct
+
 import msgspec
 import numpy as np
 
@@ -14,19 +17,17 @@ _FRAMES_PER_SECOND = 2_560  # In a job that is larger still.
 
 
 def frame_interval(world_size: int) -> float:
-    """It is all that a kill may lose, so it is under a second for as many ranks as one hub can hear that often."""
-    return (
-        0.5
-        if world_size <= SMALL_JOB
-        else 0.8
-        if world_size <= _LARGE_JOB
-        else world_size / _FRAMES_PER_SECOND
-    )
+    """The seconds between a rank's frames, which is all that a kill may lose. Only a huge job has over one."""
+    if world_size <= SMALL_JOB:
+        return 0.5
+    return 0.8 if world_size <= _LARGE_JOB else world_size / _FRAMES_PER_SECOND
 
 
 _COMMON = ("part", "visit", "slot", "step", "weight", "time")
 # The fields that the next `count` cells have in common.
 CALL = np.dtype([*((name, CELL[name]) for name in _COMMON), ("count", "<u4")])
+# Reads only `count`. For the few calls of a frame, that is several times as fast as numpy.
+_CALL_COUNT = struct.Struct(f"<{CALL.itemsize - 4}xI")
 
 
 class Cells(msgspec.Struct, array_like=True, frozen=True, gc=False):
@@ -41,19 +42,34 @@ class Cells(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
     @classmethod
     def pack(cls, cells: Table) -> Cells:
-        """From CELL records."""
+        """From CELL records, whose `key` may be of a wider type."""
         starts = columns.firsts(*(cells[name] for name in _COMMON))
         calls, leaders = np.empty(len(starts), CALL), cells.take(starts)
         for name in _COMMON:
             calls[name] = leaders[name]
         calls["count"] = np.diff(starts, append=len(cells))
-        return cls(calls.tobytes(), cells["key"].tobytes(), cells["value"].tobytes())
+        return cls(calls.tobytes(), cells["key"].astype("<u2").tobytes(), cells["value"].tobytes())
 
     def is_sound(self) -> bool:
         if len(self.calls) % CALL.itemsize or len(self.values) != 4 * len(self.keys):
             return False
-        counts: list[int] = np.frombuffer(self.calls, CALL)["count"].tolist()
-        return 2 * sum(counts) == len(self.keys)
+        count = 0
+        for (cells,) in _CALL_COUNT.iter_unpack(self.calls):
+            count += cells
+        return bool(2 * count == len(self.keys))
+
+
+# Which card a part of a rank reads. `id` is a hash of the driver's name for the card.
+CARD = np.dtype([("part", "u1"), ("id", "<u8")])
+# These come from torch's allocator, and are each process's own. Every other GPU stat describes the whole card.
+ALLOCATOR_STATS = ("gpu/memory_allocated_gib", "gpu/memory_reserved_gib", "gpu/memory_peak_gib")
+
+
+def pack_cards(uuids: dict[int, str]) -> bytes:
+    """CARD records, from the UUID of each part's card. Every frame has them, so they are kept short."""
+    return b"".join(
+        bytes([part]) + hashlib.sha256(uuid.encode()).digest()[:8] for part, uuid in uuids.items()
+    )
 
 
 class Origin(msgspec.Struct, frozen=True):
@@ -64,6 +80,7 @@ class Origin(msgspec.Struct, frozen=True):
     host: str
     node: int | None = None
     gpu: str = ""
+    cards: bytes = b""  # A CARD record for each card that the rank reads.
 
 
 class Pending(msgspec.Struct, array_like=True, frozen=True):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from trackmerge.probes import Readings, cuda
 from trackmerge.probes.amd import Amd
 from trackmerge.probes.nvidia.nvml import Nvml
-from trackmerge.probes.vendor import Card, Vendor, matching
+from trackmerge.probes.vendor import CardReader, Vendor, matching
 
 logger = logging.getLogger(__name__)
 
@@ -24,6 +24,7 @@ class GpuProbe:
 
     def __init__(self, devices: cuda.Devices, rank: int, extra_stats: tuple[str, ...] = ()) -> None:
         self._devices, self._extra_stats = devices, extra_stats
+        self.uuids: dict[int, str] = {}  # Of the card behind each part of the latest readings.
         self._build = _build()
         self._vendor = vendor = _open_vendor(self._build, extra_stats)
         self._local_rank = local_rank(rank)
@@ -41,14 +42,16 @@ class GpuProbe:
             self._vendor.close()
             self._build, self._vendor = build, _open_vendor(build, self._extra_stats)
         indices = self._indices()
-        parts = {}
+        parts, uuids = {}, {}
         for index in indices:
-            card = self._card(index)
-            readings = parts[index + 1 if len(indices) > 1 else 0] = card.read() if card else {}
-            readings.update(self._devices.memory.get(index, {}))
+            part, card = index + 1 if len(indices) > 1 else 0, self._card(index)
+            parts[part] = {**(card.read() if card else {}), **self._devices.memory.get(index, {})}
+            if card:
+                uuids[part] = card.uuid
+        self.uuids = uuids
         return parts
 
-    def cards(self) -> list[Card]:
+    def cards(self) -> list[CardReader]:
         return [card for index in self._indices() if (card := self._card(index))]
 
     def close(self) -> None:
@@ -70,7 +73,7 @@ class GpuProbe:
             return [0]
         return [self._local_rank] if self._local_rank < count else []
 
-    def _card(self, index: int) -> Card | None:
+    def _card(self, index: int) -> CardReader | None:
         uuids = self._devices.uuids
         return self._vendor.card(index, uuids[index] if index < len(uuids) else "")
 

@@ -9,11 +9,12 @@ from typing import Protocol
 from trackmerge.probes import Readings
 
 
-class Card(Protocol):
-    """One of torch's devices. `errors` says, for each field that has failed, why."""
+class CardReader(Protocol):
+    """Reads one of torch's devices."""
 
     label: str
-    errors: dict[str, str]
+    uuid: str  # Names the hardware that the readings describe, so that ranks which share it count it once.
+    errors: dict[str, str]  # Why each field that has failed did so.
 
     def read(self) -> Readings:
         """A field that fails is left out."""
@@ -32,7 +33,7 @@ class Vendor(Protocol):
     def count(self) -> int:
         """How many devices the visible-devices variables leave."""
 
-    def card(self, index: int, uuid: str) -> Card | None:
+    def card(self, index: int, uuid: str) -> CardReader | None:
         """torch's device of this index. `uuid` is torch's own for it, and empty until CUDA has started."""
 
     def close(self) -> None: ...
