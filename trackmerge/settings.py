@@ -1,4 +1,8 @@
-"""Settings, read from keywords and `TRACKMERGE_*` variables in the forms in which people type them."""
+"""Reads settings from keywords and `TRACKMERGE_*` variables, in the forms in which people type them.
+
+`model/config.py` declares the settings. This module has a parser for each syntax, and builds the pydantic model
+`Settings` from the declarations. It is imported only when there is a value to check, since pydantic loads slowly.
+"""
 
 from __future__ import annotations
 
@@ -8,33 +12,28 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
-from pydantic import BeforeValidator, ByteSize, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, ByteSize, Field, ValidationError, create_model, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from trackmerge.model.config import Config, Layout
+from trackmerge.model.config import CHECKS, Accepts, Config, Syntax
 from trackmerge.model.notices import Once
 
 PREFIX = "TRACKMERGE_"
-_DEFAULT = Config()
 _NUMBER = r"\+?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?"
 _SECONDS = {
     **dict.fromkeys(("ms", "msec", "msecs", "millisecond", "milliseconds"), 0.001),
     **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1.0),
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60.0),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600.0),
+    **dict.fromkeys(("d", "day", "days"), 86400.0),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400.0),
 }
 _OFF = {"off", "none", "no", "false", "never", "disabled"}
-CHECKS = (
-    *("straggler", "imbalance", "heavy_stage", "input_bound", "stall", "crash", "divergence", "lost"),
-    *("nonfinite", "traceback", "waiting"),
-)
-_A_YEAR = 365 * 86400
-_DURATION = "a duration such as 5s, 500ms or 2min, where a bare number is seconds"
-_SWITCH = "true or false (also 1, 0, yes, no, on, off)"
+_LARGEST = 2**62  # Counts and sizes must fit the 64-bit integers of messages.
 
 
 def _unquoted(text: str) -> str:
@@ -45,21 +44,22 @@ def _unquoted(text: str) -> str:
     return _unquoted(text[1:-1]) if quoted else text
 
 
-def _seconds(value: object) -> float:
+def seconds(value: object) -> float:
+    """Reads a duration such as `90`, `500ms`, `1h30m` or `2 days`. Anything else raises ValueError."""
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value):
         return float(value)
-    text = str(value).lower()
+    text = _unquoted(str(value)).lower()
     parts = re.findall(rf"({_NUMBER})\s*([a-z]*)\s*", text)
-    whole = re.fullmatch(rf"{_NUMBER}\s*[a-z]*|(?:\d+\s*[a-z]+\s*){{2,4}}", text)
+    whole = re.fullmatch(rf"{_NUMBER}\s*[a-z]*|(?:\d+\s*[a-z]+\s*){{2,6}}", text)
     if not whole or any(unit not in _SECONDS for _, unit in parts):
-        raise ValueError
+        raise ValueError(f"{value!r} is not a duration such as 30s, 10min, 1h30m or 2d")
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
 def _seconds_or_off(value: object) -> float | None:
-    return None if value is None or value is False or str(value).lower() in _OFF else _seconds(value)
+    return None if value is None or value is False or str(value).lower() in _OFF else seconds(value)
 
 
 def _whole(value: object) -> object:
@@ -74,11 +74,11 @@ def _size(value: object) -> str:
     match = re.fullmatch(rf"({_NUMBER})\s*([kmgt]i?)?b?", str(value).lower())
     if not match:
         raise ValueError
-    return f"{min(float(match[1]), 2.0**62):f}{match[2] or ''}b"
+    return f"{min(float(match[1]), _LARGEST):f}{match[2] or ''}b"
 
 
 def _items(text: str) -> list[str]:
-    """Brackets can belong to a glob, and spaces to a key. They mark a list only where that is plain."""
+    """Splits a list. A glob may hold brackets and a key spaces, so these are list syntax only if unambiguous."""
     if re.fullmatch(r"""\[[^\[\]]*[,'"/*][^\[\]]*\]|\[\s*["'].*["']\s*,?\s*\]""", text):
         text = text[1:-1]
     items = []
@@ -114,9 +114,55 @@ def _checks(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names[word] for word in words))
 
 
-_Duration = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=_A_YEAR)]
-_Count = Annotated[int, BeforeValidator(_whole), Field(le=2**62)]
-_Globs = Annotated[tuple[str, ...], BeforeValidator(_globs)]
+def _lower_case(value: object) -> str:
+    return str(value).lower()
+
+
+_PARSERS: dict[Syntax, Callable[[object], object]] = {
+    "duration": seconds,
+    "duration or off": _seconds_or_off,
+    "count": _whole,
+    "size": _size,
+    "globs": _globs,
+    "checks": _checks,
+    "word": _lower_case,
+}
+# pydantic parses these itself. `Config` holds them as a plain str and int, which msgspec can encode.
+_PYDANTIC_TYPES: dict[Syntax, type] = {"path": Path, "size": ByteSize}
+
+
+def _field(kind: Any, accepts: Accepts, default: object) -> tuple[Any, Any]:
+    """The annotation and the default of one setting, as pydantic's `create_model` takes them."""
+    if accepts.syntax in _PYDANTIC_TYPES:
+        kind = _PYDANTIC_TYPES[accepts.syntax]
+        default = kind(default)
+    most = _LARGEST if accepts.syntax == "count" and accepts.le is None else accepts.le
+    annotation: Any = Annotated[kind, Field(gt=accepts.gt, ge=accepts.ge, le=most, pattern=accepts.pattern)]
+    if accepts.syntax in _PARSERS:
+        annotation = Annotated[annotation, BeforeValidator(_PARSERS[accepts.syntax])]
+    return annotation, Field(default, description=accepts.description)
+
+
+def _fields() -> dict[str, Any]:
+    """A pydantic field for each setting that `Config` declares."""
+    defaults = Config()
+    fields = {}
+    for name, hint in get_type_hints(Config, include_extras=True).items():
+        match get_args(hint):
+            case (kind, Accepts() as accepts):
+                fields[name] = _field(kind, accepts, getattr(defaults, name))
+    return fields
+
+
+if TYPE_CHECKING:
+
+    class _Fields(BaseSettings):
+        """Type checkers cannot see fields that are made at run time."""
+
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    _Fields = create_model("_Fields", __base__=BaseSettings, **_fields())
 
 
 def _variables() -> dict[str, str]:
@@ -135,50 +181,13 @@ class _Variables(PydanticBaseSettingsSource):
         return {name: text for name, text in _variables().items() if name in self.settings_cls.model_fields}
 
 
-class Settings(BaseSettings):
+class Settings(_Fields):
     """Every setting. A keyword beats its `TRACKMERGE_*` variable, which beats the default.
 
     Durations are held in seconds. A bad value raises ValueError, and an unknown keyword TypeError.
     """
 
     model_config = SettingsConfigDict(env_prefix=PREFIX, frozen=True)
-
-    flush_interval: _Duration = Field(_DEFAULT.flush_interval, description=_DURATION)
-    sample_interval: Annotated[
-        Annotated[float, Field(ge=0.05, le=_A_YEAR)] | None, BeforeValidator(_seconds_or_off)
-    ] = Field(_DEFAULT.sample_interval, description="a duration from 50ms up, such as 1s or 200ms, or off")
-    every_n_steps: _Count = Field(_DEFAULT.every_n_steps, ge=1, description="a whole number from 1 up")
-    per_rank: _Globs = Field(_DEFAULT.per_rank, description="globs separated by commas, or none")
-    max_rank_series: _Count = Field(_DEFAULT.max_rank_series, ge=0, description="a whole number from 0 up")
-    max_values_per_minute: _Count = Field(
-        _DEFAULT.max_values_per_minute, ge=1, description="a whole number from 1 up, such as 30000"
-    )
-    stall_timeout: _Duration = Field(_DEFAULT.stall_timeout, description=_DURATION)
-    close_timeout: Annotated[float, BeforeValidator(_seconds)] = Field(
-        _DEFAULT.close_timeout, ge=0, le=_A_YEAR, description=_DURATION
-    )
-    dir: Path = Field(Path(_DEFAULT.dir), description="the path of a folder")
-    disabled: bool = Field(_DEFAULT.disabled, description=_SWITCH)
-    hub_host: str | None = Field(
-        _DEFAULT.hub_host, pattern=r"^[\w.:%-]+$", description="an address, host name or network interface"
-    )
-    hub_port: Annotated[_Count, Field(ge=1, le=65535)] | None = Field(
-        _DEFAULT.hub_port, description="a port from 1 to 65535"
-    )
-    max_buffered_values: _Count = Field(
-        _DEFAULT.max_buffered_values, ge=100, description="a whole number from 100 up"
-    )
-    max_journal_size: Annotated[ByteSize, BeforeValidator(_size)] = Field(
-        ByteSize(_DEFAULT.max_journal_size), ge=1000, description="a size from 1kB up, such as 500MB or 10GiB"
-    )
-    instrument: bool = Field(_DEFAULT.instrument, description=_SWITCH)
-    extra_stats: _Globs = Field(_DEFAULT.extra_stats, description="globs separated by commas, all, or none")
-    layout: Annotated[Layout, BeforeValidator(lambda value: str(value).lower())] = Field(
-        _DEFAULT.layout, description="keys or runs"
-    )
-    disabled_checks: Annotated[tuple[str, ...], BeforeValidator(_checks)] = Field(
-        _DEFAULT.disabled_checks, description=f"all, none, or some of {', '.join(CHECKS)}"
-    )
 
     def __init__(self, **keywords: Any) -> None:
         _check_names(keywords)
@@ -187,7 +196,7 @@ class Settings(BaseSettings):
             super().__init__(**given)
         except ValidationError as error:
             names = dict.fromkeys(str(problem["loc"][0]) for problem in error.errors())
-            raise ValueError("\n".join(_refusal(name, given) for name in names)) from None
+            raise ValueError("\n".join(_error_message(name, given) for name in names)) from None
 
     @classmethod
     def settings_customise_sources(
@@ -202,15 +211,17 @@ class Settings(BaseSettings):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _tidy(cls, value: object) -> object:
+    def _unquote(cls, value: object) -> object:
         return _unquoted(value) if isinstance(value, str) else value
 
 
 def load(keywords: dict[str, Any]) -> Config:
+    """Checks the keywords and the environment, and returns the settings in force."""
     settings = Settings(**keywords)
     values = {**settings.model_dump(), "chosen": tuple(sorted(settings.model_fields_set))}
-    values["max_journal_size"] = min(int(values["max_journal_size"]), 2**62)
-    return Config(**{**values, "dir": os.path.expanduser(values["dir"])})
+    values["max_journal_size"] = min(int(values["max_journal_size"]), _LARGEST)
+    values["dir"] = os.path.expanduser(values["dir"])
+    return Config(**values)
 
 
 def sources() -> dict[str, str]:
@@ -222,7 +233,7 @@ def _variable(name: str) -> str:
     return PREFIX + name.upper()
 
 
-def _refusal(name: str, keywords: dict[str, Any]) -> str:
+def _error_message(name: str, keywords: dict[str, Any]) -> str:
     if name in keywords:
         given = f"{name}={keywords[name]!r} (the keyword for {_variable(name)})"
     else:

@@ -111,6 +111,19 @@ def test_a_misspelt_name_gets_a_suggestion(monkeypatch, caplog):
     assert caplog.text.count("Did you mean TRACKMERGE_SAMPLE_INTERVAL?") == 1
 
 
+@pytest.mark.parametrize(
+    ("typed", "hours"),
+    [("2d", 48), ("1 day", 24), ("'3 Days'\r", 72), ("1w", 168), ("2 weeks", 336), ("1d12h", 36)],
+)
+def test_a_duration_may_be_in_days_and_weeks(typed, hours):
+    assert settings.seconds(typed) == hours * 3600
+
+
+def test_a_bad_duration_says_what_is_accepted():
+    with pytest.raises(ValueError, match="'1 month' is not a duration such as"):
+        settings.seconds("1 month")
+
+
 def test_checked_and_unchecked_defaults_agree():
     assert msgspec.structs.asdict(settings.load({})) == msgspec.structs.asdict(Config())
 

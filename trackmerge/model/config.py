@@ -1,34 +1,76 @@
-"""The settings of a job, as every part reads them."""
+"""The settings of a job. Each is declared here once, with its default and the values that it accepts.
+
+This module does not import pydantic, which would double the time that `import trackmerge` takes. When the user
+gives a setting, `settings.py` builds a pydantic model from these declarations and checks the value with it.
+"""
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
 Layout = Literal["keys", "runs"]
+Syntax = Literal["plain", "duration", "duration or off", "count", "size", "path", "globs", "checks", "word"]
+
+CHECKS = (
+    *("straggler", "imbalance", "heavy_stage", "input_bound", "stall", "crash", "divergence", "lost"),
+    *("nonfinite", "traceback", "waiting"),
+)
+_A_YEAR = 365 * 86400
+
+
+class Accepts(NamedTuple):
+    """The values that a setting accepts. The limits have pydantic's names, and apply to the parsed value."""
+
+    syntax: Syntax  # Chooses the parser in `settings.py`.
+    description: str  # Completes "Give ..." in the error for a bad value.
+    gt: float | None = None
+    ge: float | None = None
+    le: float | None = None
+    pattern: str | None = None
+
+
+_A_DURATION = "a duration such as 5s, 500ms or 2min, where a bare number is seconds"
+_Duration = Annotated[float, Accepts("duration", _A_DURATION, gt=0, le=_A_YEAR)]
+_Switch = Annotated[bool, Accepts("plain", "true or false (also 1, 0, yes, no, on, off)")]
 
 
 class Config(msgspec.Struct, frozen=True):
-    """Settings once they are checked, in seconds and bytes. The defaults are the product's."""
+    """Checked settings, in seconds and bytes. Journals store it, so a new field needs a default."""
 
-    flush_interval: float = 5.0
-    sample_interval: float | None = 1.0
-    every_n_steps: int = 1
-    per_rank: tuple[str, ...] = ("*",)
-    max_rank_series: int = 64
-    max_values_per_minute: int = 30_000
-    stall_timeout: float = 120.0
-    close_timeout: float = 30.0
-    dir: str = ".trackmerge"
-    disabled: bool = False
-    hub_host: str | None = None
-    hub_port: int | None = None
-    max_buffered_values: int = 4_000_000
-    max_journal_size: int = 10 * 2**30
-    instrument: bool = True
-    extra_stats: tuple[str, ...] = ()
-    layout: Layout = "keys"
-    disabled_checks: tuple[str, ...] = ()
-    chosen: tuple[str, ...] = ()  # No setting. It lists those that the user has set, even if to the default.
-    quiet: bool = False  # No setting. `trackmerge doctor` has no use for links to its trial run.
+    flush_interval: _Duration = 5.0
+    sample_interval: Annotated[
+        float | None,
+        Accepts(
+            "duration or off", "a duration from 50ms up, such as 1s or 200ms, or off", ge=0.05, le=_A_YEAR
+        ),
+    ] = 1.0
+    every_n_steps: Annotated[int, Accepts("count", "a whole number from 1 up", ge=1)] = 1
+    per_rank: Annotated[tuple[str, ...], Accepts("globs", "globs separated by commas, or none")] = ("*",)
+    max_rank_series: Annotated[int, Accepts("count", "a whole number from 0 up", ge=0)] = 64
+    max_values_per_minute: Annotated[
+        int, Accepts("count", "a whole number from 1 up, such as 30000", ge=1)
+    ] = 30_000
+    stall_timeout: _Duration = 120.0
+    close_timeout: Annotated[float, Accepts("duration", _A_DURATION, ge=0, le=_A_YEAR)] = 30.0
+    dir: Annotated[str, Accepts("path", "the path of a folder")] = ".trackmerge"
+    disabled: _Switch = False
+    hub_host: Annotated[
+        str | None, Accepts("plain", "an address, host name or network interface", pattern=r"^[\w.:%-]+$")
+    ] = None
+    hub_port: Annotated[int | None, Accepts("count", "a port from 1 to 65535", ge=1, le=65535)] = None
+    max_buffered_values: Annotated[int, Accepts("count", "a whole number from 100 up", ge=100)] = 4_000_000
+    max_journal_size: Annotated[
+        int, Accepts("size", "a size from 1kB up, such as 500MB or 10GiB", ge=1000)
+    ] = 10 * 2**30
+    instrument: _Switch = True
+    extra_stats: Annotated[tuple[str, ...], Accepts("globs", "globs separated by commas, all, or none")] = ()
+    layout: Annotated[Layout, Accepts("word", "keys or runs")] = "keys"
+    disabled_checks: Annotated[
+        tuple[str, ...], Accepts("checks", f"all, none, or some of {', '.join(CHECKS)}")
+    ] = ()
+
+    # These two are not settings, so they have no `Accepts`.
+    chosen: tuple[str, ...] = ()  # The settings that the user has given, even if with the default value.
+    quiet: bool = False  # Print no links to the results. `trackmerge doctor` sets it for its trial run.
