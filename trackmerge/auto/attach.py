@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from trackmerge.auto import frameworks
 from trackmerge.backends import registry
 from trackmerge.backends.base import Backend
+from trackmerge.backends.optional import SideRuns
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Address
 from trackmerge.rank import identity
@@ -42,7 +43,9 @@ class Attacher:
 
     def run_opened(self, run: Any) -> None:
         backend = registry.backend_for(run)
-        if backend and self._is_wanted and not self._by_framework and backend not in self._addresses:
+        if not isinstance(backend, SideRuns) or backend in self._addresses:
+            return
+        if self._is_wanted and not self._by_framework:
             if address := backend.address_of(run, self._config):
                 address.layout = "beside"
                 self._addresses[backend] = backend.without_credentials(address)

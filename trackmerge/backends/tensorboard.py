@@ -6,15 +6,16 @@ import os
 import time
 from typing import Any
 
-from trackmerge.backends.base import Backend, Framework, is_a
+from trackmerge.backends.base import is_a
 from trackmerge.backends.handle import Ending, RunHandle
+from trackmerge.backends.optional import Framework, StockLoggers
 from trackmerge.backends.writer import Writer, step_or_sample_number
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Address, Manifest
 from trackmerge.model.records import Finding, SeriesRow
 
 
-class TensorBoardBackend(Backend):
+class TensorBoardBackend(StockLoggers):
     """Rank 0 writes through the user's own `SummaryWriter`. Another process adds a file to its folder."""
 
     kind, label = "tensorboard", "TensorBoard"
@@ -76,7 +77,7 @@ class TensorBoardWriter(Writer):
 
 
 class TensorBoardHandle(RunHandle):
-    """Takes text as well."""
+    """Passes text to the `SummaryWriter`, and flushes it at the end."""
 
     def takes(self, value: object) -> bool:
         return isinstance(value, str)

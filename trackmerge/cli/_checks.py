@@ -13,6 +13,7 @@ import click
 import msgspec
 
 from trackmerge.backends import registry
+from trackmerge.backends.optional import DoctorCheck
 from trackmerge.cli._extras import advice
 from trackmerge.model.config import Config
 from trackmerge.model.records import Row
@@ -95,7 +96,8 @@ def journal(config: Config) -> Verdict:
 
 
 def trackers() -> Iterator[Verdict]:
-    configured = [backend for backend in registry.BACKENDS if backend.is_configured()]
+    checkable = [backend for backend in registry.BACKENDS if isinstance(backend, DoctorCheck)]
+    configured = [backend for backend in checkable if backend.is_configured()]
     if not configured:
         yield Verdict(
             True, "no tracker is checked, because no MLFLOW_TRACKING_URI or WANDB_* variable names one"

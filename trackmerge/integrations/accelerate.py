@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from trackmerge.backends import registry
-from trackmerge.backends.base import Framework
 from trackmerge.backends.handle import FrameworkCall, RunHandle
-from trackmerge.integrations.relay import Relay, defining_class, split, turn
+from trackmerge.backends.optional import Framework
+from trackmerge.integrations import loggers
+from trackmerge.integrations.relay import Relay, defining_class, split, try_lock
 from trackmerge.model.config import Config
 from trackmerge.rank.identity import Identity
 from trackmerge.timing.parts import CHECKPOINT
 from trackmerge.tracker.facade import Tracker
 from trackmerge.tracker.stages import Adapter, Rule
 
-_PATIENCE = 5.0
+_LOCK_TIMEOUT = 5.0
 
 
 def wrap_accelerator(accelerator: Any, config: Config) -> Tracker:
@@ -90,7 +90,7 @@ class AcceleratorAdapter(Adapter):
             self.stages.log({**numbers, **nested}, step, Rule(), axes)
             if not values:
                 return
-        with turn(self._trackers_lock, _PATIENCE):
+        with try_lock(self._trackers_lock, _LOCK_TIMEOUT):
             self._own_log(values, step=step, log_kwargs=log_kwargs or {})
 
     def _prepare(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +134,7 @@ class AcceleratorAdapter(Adapter):
 
     def _run_of(self, tracker: Any) -> RunHandle:
         beneath = _beneath(tracker, self.config)
-        if beneath and registry.backend_of_class(defining_class(tracker, "log")):
+        if beneath and loggers.backend_of_class(defining_class(tracker, "log")):
             return beneath
 
         def write(values: dict[str, float], step: int) -> None:
@@ -151,6 +151,6 @@ def _numbers_in(values: Mapping[Any, Any]) -> dict[str, Any]:
 def _beneath(tracker: Any, config: Config) -> RunHandle | None:
     stock = {kind.__name__ for kind in type(tracker).__mro__ if kind.__module__.startswith("accelerate.")}
     if stock - {"GeneralTracker"}:
-        return registry.run_under(tracker, Framework(config))
+        return loggers.run_under(tracker, Framework(config))
     # The custom tracker in Accelerate's guide shows no run, but has its library's name.
-    return registry.run_shown_by(tracker, "tracker", Framework(config), tracker.name)
+    return loggers.run_shown_by(tracker, "tracker", Framework(config), tracker.name)

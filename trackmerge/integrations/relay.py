@@ -6,19 +6,18 @@ import contextlib
 import numbers
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from trackmerge.backends import custom
-from trackmerge.backends.handle import Ending, FrameworkCall, RunHandle
+from trackmerge.backends.handle import Ending, RunHandle
 from trackmerge.backends.writer import Writer, step_or_sample_number
 from trackmerge.model import keys
 from trackmerge.model.config import Config
-from trackmerge.model.frames import AxisNote
 from trackmerge.model.manifest import Address
-from trackmerge.model.records import Finding, Outcome, SeriesRow
+from trackmerge.model.records import Finding, SeriesRow
 
 Write = Callable[[dict[str, float], int], object]
 
@@ -50,9 +49,9 @@ def defining_class(thing: object, method: str) -> type | None:
 
 
 @contextlib.contextmanager
-def turn(lock: threading.RLock, patience: float) -> Iterator[bool]:
-    """Says whether the lock was free in time. A logger that hangs must not take the training thread along."""
-    taken = lock.acquire(timeout=patience)
+def try_lock(lock: threading.RLock, timeout: float) -> Iterator[bool]:
+    """Holds the lock if it is free within `timeout`, and says so. A logger that hangs must not block training."""
+    taken = lock.acquire(timeout=timeout)
     try:
         yield taken
     finally:
@@ -79,32 +78,16 @@ class Relay(RunHandle):
     ) -> None:
         address = custom.address_of(owner, beneath.address.run if beneath else "")
         interval = config.sample_interval or 1.0
-        aside = beneath.local_writer() if beneath else None
+        sample_writer = beneath.local_writer() if beneath else None
         address.volume = beneath.address.volume if beneath else None
+        follower = beneath.follower if beneath else None
 
         def relay(values: dict[str, float], step: int) -> None:
-            with beneath.relaying() if beneath else contextlib.nullcontext():
+            with follower.relaying() if follower else contextlib.nullcontext():
                 write(values, step)
 
-        super().__init__(owner, address, _Calls(address, relay, save, lock, interval, aside))
-        self._beneath = beneath
-
-    def watch(self, on_finish: Callable[[Outcome], None]) -> None:
-        if self._beneath:
-            self._beneath.watch(on_finish)
-
-    def follow_logs(self, correct: Callable[[AxisNote], None]) -> bool:
-        return self._beneath is not None and self._beneath.follow_logs(correct)
-
-    def observe_log(self, names: tuple[str, ...], values: Sequence[Any], step: int | None) -> AxisNote | None:
-        return self._beneath.observe_log(names, values, step) if self._beneath else None
-
-    def observe_framework(self, call: FrameworkCall) -> AxisNote | None:
-        return self._beneath.observe_framework(call) if self._beneath else None
-
-    def tend(self) -> None:
-        if self._beneath:
-            self._beneath.tend()
+        super().__init__(owner, address, _LoggerWriter(address, relay, save, lock, interval, sample_writer))
+        self._beneath, self.follower = beneath, follower
 
     def takes(self, value: object) -> bool:
         return self._beneath is not None and self._beneath.takes(value)
@@ -118,8 +101,8 @@ class Relay(RunHandle):
             self._beneath.release(ending)
 
 
-class _Calls(Writer):
-    """Rows with a step go to the logger. Samples go `aside` if there is such a writer."""
+class _LoggerWriter(Writer):
+    """Rows with a step go to the logger. Samples go to `sample_writer` if there is one."""
 
     def __init__(
         self,
@@ -128,17 +111,17 @@ class _Calls(Writer):
         save: Callable[[], object],
         lock: threading.RLock,
         interval: float,
-        aside: Writer | None,
+        sample_writer: Writer | None,
     ) -> None:
         super().__init__(address)
-        self._write, self._save, self._lock, self._aside = write, save, lock, aside
+        self._write, self._save, self._lock, self._sample_writer = write, save, lock, sample_writer
         self._started, self._interval = time.time(), interval
 
     def write(self, rows: list[SeriesRow]) -> None:
-        if self._aside and (samples := [row for row in rows if row.step is None]):
-            self._aside.write(samples)
+        if self._sample_writer and (samples := [row for row in rows if row.step is None]):
+            self._sample_writer.write(samples)
         for row in rows:
-            if row.step is not None or not self._aside:
+            if row.step is not None or not self._sample_writer:
                 with self._lock:
                     self._write(
                         keys.named(row).values, step_or_sample_number(row, self._started, self._interval)
@@ -147,5 +130,5 @@ class _Calls(Writer):
             self._save()
 
     def announce(self, finding: Finding) -> None:
-        if self._aside:
-            self._aside.announce(finding)
+        if self._sample_writer:
+            self._sample_writer.announce(finding)

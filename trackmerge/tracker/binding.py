@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from trackmerge.backends.handle import Ending, FrameworkCall, RunHandle
+from trackmerge.backends.handle import CallFollower, Ending, FrameworkCall, RunHandle
 from trackmerge.model.frames import AxisNote
 from trackmerge.model.records import Key, Outcome, Series, SeriesRow
 from trackmerge.rank.calls import Call
@@ -47,7 +47,7 @@ class HubBinding:
         self.who = who
         self.record = context.recorder.record
         self._recorder = context.recorder
-        self._followers: list[RunHandle] = []
+        self._followers: list[CallFollower] = []
         self.opened: OpenedRuns | None = None
         self._config = config = context.config
         self._supervisor: HubSupervisor | None = None
@@ -72,7 +72,9 @@ class HubBinding:
                     supervisor.start(self.opened, context.remarks, on_finish)
                 context.recorder.send_media_to(supervisor.media.offer)
                 self._followers = [
-                    h for h in self.opened.handles if h.follow_logs(context.recorder.correct_axes)
+                    h.follower
+                    for h in self.opened.handles
+                    if h.follower and h.follower.follow_logs(context.recorder.correct_axes)
                 ]
                 if self._followers:
                     context.recorder.listen(self._observe_log)

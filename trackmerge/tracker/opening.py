@@ -15,6 +15,7 @@ import msgspec
 
 from trackmerge.backends import registry
 from trackmerge.backends.handle import RunHandle
+from trackmerge.backends.optional import GlobalRun
 from trackmerge.journal.attempt import SUPERSEDED
 from trackmerge.model.config import Config
 from trackmerge.tracker import targets
@@ -69,7 +70,9 @@ class OpenedRuns:
         with _environment(self._earlier[turn] if turn < len(self._earlier) else {}):
             made = targets.each(maker(), lambda thing: self._open(thing, owned=True))
         for handle in self.handles[known:]:
-            self._runs[turn].update(registry.backend_of(handle.address).resume_variables(handle.address))
+            backend = registry.backend_of(handle.address)
+            if isinstance(backend, GlobalRun):
+                self._runs[turn].update(backend.resume_variables(handle.address))
         return made
 
     def _read_note(self) -> _Note | None:

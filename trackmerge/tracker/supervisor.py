@@ -66,7 +66,8 @@ class HubSupervisor:
         self.opened, self.media = opened, MediaQueue(opened.handles, remarks)
         for handle in opened.handles:
             link_undecodable(handle.address)
-            handle.watch(functools.partial(on_finish, handle))
+            if handle.follower:
+                handle.follower.watch(functools.partial(on_finish, handle))
         self._addresses = [handle.address for handle in opened.handles]
         folder = _new_attempt(journal_root(self._config), _run_name(opened.handles))
         opened.leave_note(folder)
@@ -198,7 +199,8 @@ class HubSupervisor:
 
     def _tend(self, handle: RunHandle) -> dict[str, str]:
         try:
-            handle.tend()
+            if handle.follower:
+                handle.follower.tend()
         except Exception as error:
             self._once.warn("%s does not take your own calls (%s).", handle.address.label, brief(error))
         return handle.credentials()

@@ -12,6 +12,7 @@ import msgspec
 
 from trackmerge.backends import registry
 from trackmerge.backends.handle import RunHandle
+from trackmerge.backends.optional import GlobalRun
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Address
 from trackmerge.model.records import Outcome
@@ -72,14 +73,19 @@ class LateMaker:
     """A callable that is called later than `wrap`. Meanwhile the user's own calls may have started a run."""
 
     def __init__(self, maker: Callable[[], Any]) -> None:
-        self.maker, self._before = maker, registry.current_runs()
+        self.maker, self._before = maker, _current_runs()
 
     def __call__(self) -> Any:
         maker = self.maker
-        for backend, run in registry.current_runs().items():
+        for backend, run in _current_runs().items():
             if run is not self._before.get(backend):
                 maker = functools.partial(backend.take_over, run, maker)
         return maker()
+
+
+def _current_runs() -> dict[GlobalRun, Any]:
+    backends = [backend for backend in registry.BACKENDS if isinstance(backend, GlobalRun)]
+    return {backend: run for backend in backends if (run := backend.current_run()) is not None}
 
 
 def watch_early(given: Any, config: Config, on_finish: Callable[[RunHandle, Outcome], None]) -> Any:
@@ -89,11 +95,12 @@ def watch_early(given: Any, config: Config, on_finish: Callable[[RunHandle, Outc
         if is_maker(thing):
             return LateMaker(thing)
         backend = registry.backend_for(thing)
-        if config.disabled or not (
-            backend and backend.intercepts_calls and (handle := backend.open(thing, config))
-        ):
+        if config.disabled or not (isinstance(backend, GlobalRun) and backend.intercepts_calls):
             return thing
-        handle.watch(functools.partial(on_finish, handle))
+        handle = backend.open(thing, config)
+        if handle is None or handle.follower is None:
+            return thing
+        handle.follower.watch(functools.partial(on_finish, handle))
         return handle
 
     return each(given, watched)

@@ -13,13 +13,14 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from trackmerge.backends.base import Backend, Framework, is_a
+from trackmerge.backends.base import is_a
 from trackmerge.backends.handle import RunHandle
 from trackmerge.backends.mlflow import takeover
 from trackmerge.backends.mlflow.children import Children
 from trackmerge.backends.mlflow.handle import MlflowHandle
 from trackmerge.backends.mlflow.limits import limits_of
 from trackmerge.backends.mlflow.writer import MlflowWriter
+from trackmerge.backends.optional import DoctorCheck, Framework, GlobalRun, SideRuns, StockLoggers
 from trackmerge.backends.view import View
 from trackmerge.model.config import Config, Layout
 from trackmerge.model.manifest import Address, Manifest, Volume
@@ -29,7 +30,7 @@ _CHECK_TIMEOUT = "10"
 _REMOVED_BY_LIGHTNING = re.compile(r"[^a-zA-Z0-9_/. -]+")
 
 
-class MlflowBackend(Backend):
+class MlflowBackend(SideRuns, GlobalRun, StockLoggers, DoctorCheck):
     """The hub talks to the store itself, so it can finish the upload when rank 0 is gone."""
 
     kind = library = "mlflow"

@@ -8,8 +8,9 @@ from typing import Any
 
 import msgspec
 
-from trackmerge.backends.base import Backend, Framework, UnsafeTail, is_a
+from trackmerge.backends.base import UnsafeTail, is_a
 from trackmerge.backends.handle import RunHandle
+from trackmerge.backends.optional import DoctorCheck, Framework, GlobalRun, SideRuns, StockLoggers
 from trackmerge.backends.view import View
 from trackmerge.backends.wandb import private
 from trackmerge.backends.wandb.companion import TOO_OLD, Companion
@@ -25,7 +26,7 @@ _CHECK_TIMEOUT = 10
 _once = Once()
 
 
-class WandbBackend(Backend):
+class WandbBackend(SideRuns, GlobalRun, StockLoggers, DoctorCheck):
     """The hub attaches to rank 0's W&B service, so the run stays one run, offline too."""
 
     kind = library = "wandb"

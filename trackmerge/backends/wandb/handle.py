@@ -27,10 +27,11 @@ _once = Once()
 
 
 class WandbHandle(RunHandle):
-    """A framework gives the `axis` on which it logs its steps."""
+    """It is its own `CallFollower`. A framework gives the `axis` on which it logs its steps."""
 
     def __init__(self, run: Any, *, axis: str = keys.STEP_AXIS) -> None:
         super().__init__(run, address_of(run, axis))
+        self.follower = self
         self._key = run.settings.api_key
         self._calls: Interceptor | None = None
         self._told_version = -1

@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from trackmerge.backends import registry
-from trackmerge.backends.base import Framework
 from trackmerge.backends.handle import FrameworkCall, RunHandle
+from trackmerge.backends.optional import Framework
+from trackmerge.integrations import loggers
 from trackmerge.integrations.lightning import private, targets
 from trackmerge.model.config import Config
 from trackmerge.model.records import Op
@@ -123,7 +123,7 @@ class LoggerAdapter(Adapter):
         stages.handed_on = True
         if multiprocessing.context.get_spawning_popen() is not None and self._is_launcher():
             self._stop_logging_alone()
-            if backend := registry.backend_under(self.logger):
+            if backend := loggers.backend_under(self.logger):
                 backend.before_spawn(self.logger)
         return _unpickle, (self.logger, self.config, stages.name, stages.token, self._expects_ranks)
 

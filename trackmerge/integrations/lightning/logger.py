@@ -9,11 +9,11 @@ import wrapt
 
 from trackmerge.integrations.lightning import callbacks
 from trackmerge.integrations.lightning.adapter import LoggerAdapter
-from trackmerge.integrations.relay import split, turn
+from trackmerge.integrations.relay import split, try_lock
 from trackmerge.model.config import Config
 from trackmerge.tracker.facade import Tracker
 
-_PATIENCE = 5.0
+_LOCK_TIMEOUT = 5.0
 
 
 class WrappedLogger(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
@@ -40,11 +40,11 @@ class WrappedLogger(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
             adapter.log_numbers(numbers, step, has_more=bool(metrics))
             if not metrics:
                 return
-        with turn(self._self_adapter.logger_lock, _PATIENCE):
+        with try_lock(self._self_adapter.logger_lock, _LOCK_TIMEOUT):
             self.__wrapped__.log_metrics(metrics, step, *args, **kwargs)
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> Any:
-        with turn(self._self_adapter.logger_lock, _PATIENCE):
+        with try_lock(self._self_adapter.logger_lock, _LOCK_TIMEOUT):
             return self.__wrapped__.log_hyperparams(*args, **kwargs)
 
     def log_graph(self, model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +54,7 @@ class WrappedLogger(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
 
     def save(self) -> None:
         # If rows are being written just now, a save follows them.
-        with turn(self._self_adapter.logger_lock, 0) as free:
+        with try_lock(self._self_adapter.logger_lock, 0) as free:
             if free:
                 self.__wrapped__.save()
 
@@ -63,7 +63,7 @@ class WrappedLogger(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
         try:
             self._self_adapter.stages.end("failed" if status == "failed" else "finished")
         finally:
-            with turn(self._self_adapter.logger_lock, 0):
+            with try_lock(self._self_adapter.logger_lock, 0):
                 self.__wrapped__.finalize(*args, **kwargs)
 
     def __dir__(self) -> list[str]:

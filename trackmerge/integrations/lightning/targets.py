@@ -10,9 +10,10 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from trackmerge.backends import registry
-from trackmerge.backends.base import Framework, is_a
+from trackmerge.backends.base import is_a
 from trackmerge.backends.handle import RunHandle
+from trackmerge.backends.optional import Framework
+from trackmerge.integrations import loggers
 from trackmerge.integrations.lightning import private
 from trackmerge.integrations.relay import Relay, defining_class
 
@@ -21,7 +22,7 @@ _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
 def namer(logger: Any) -> Callable[[str], str]:
     """Gives a key the name that the logger would store it under, if its `log_metrics` is passed over."""
-    if backend := registry.backend_of_class(defining_class(logger, "log_metrics")):
+    if backend := loggers.backend_of_class(defining_class(logger, "log_metrics")):
         prefix = private.prefix(logger)
         return lambda key: backend.logged_name(logger, prefix + key)
     return private.prefix(logger).__add__ if _writes_stock_csv(logger) else str
@@ -33,16 +34,16 @@ def open_run(logger: Any, framework: Framework, lock: threading.RLock) -> RunHan
     if config.disabled or private.launcher_rank() != 0:
         return Relay(logger, logger.log_metrics, config, lock, save=logger.save)
     beneath = _beneath(logger, framework)
-    if beneath and registry.backend_of_class(defining_class(logger, "log_metrics")):
+    if beneath and loggers.backend_of_class(defining_class(logger, "log_metrics")):
         return beneath
     write = logger.experiment.log_metrics if _writes_stock_csv(logger) else logger.log_metrics
     return Relay(logger, write, config, lock, save=logger.save, beneath=beneath)
 
 
 def _beneath(logger: Any, framework: Framework) -> RunHandle | None:
-    if registry.backend_under(logger) or is_a(logger, _PACKAGES, "CSVLogger"):
-        return registry.run_under(logger, framework)
-    return registry.run_shown_by(logger, "experiment", framework)
+    if loggers.backend_under(logger) or is_a(logger, _PACKAGES, "CSVLogger"):
+        return loggers.run_under(logger, framework)
+    return loggers.run_shown_by(logger, "experiment", framework)
 
 
 def _writes_stock_csv(logger: Any) -> bool:

@@ -6,8 +6,9 @@ import functools
 from typing import Any
 
 from trackmerge.backends import registry
-from trackmerge.backends.base import Backend, Framework
 from trackmerge.backends.handle import RunHandle
+from trackmerge.backends.optional import Framework, StockLoggers
+from trackmerge.integrations import loggers
 from trackmerge.model.config import Config
 from trackmerge.model.notices import Once
 
@@ -17,7 +18,7 @@ class Reporters:
 
     def __init__(self, trainer: Any, config: Config) -> None:
         self._trainer, self._config = trainer, config
-        self._runs: dict[Backend, Any] = {}
+        self._runs: dict[StockLoggers, Any] = {}
         self._once = Once()
 
     def loss_key(self) -> str:
@@ -30,11 +31,11 @@ class Reporters:
         found = (self._run_of(callback, backend, training) for callback, backend in self._callbacks())
         return [handle for handle in found if handle]
 
-    def _callbacks(self) -> list[tuple[Any, Backend]]:
+    def _callbacks(self) -> list[tuple[Any, StockLoggers]]:
         callbacks = self._trainer.callback_handler.callbacks
-        return [(each, backend) for each in callbacks if (backend := registry.backend_under(each))]
+        return [(each, backend) for each in callbacks if (backend := loggers.backend_under(each))]
 
-    def _run_of(self, callback: Any, backend: Backend, training: bool) -> RunHandle | None:
+    def _run_of(self, callback: Any, backend: StockLoggers, training: bool) -> RunHandle | None:
         trainer = self._trainer
         framework = Framework(self._config)
         if not training:
@@ -54,5 +55,5 @@ class Reporters:
                 "report_to=%s gets the Trainer's own values only. Each rank's loss and the system stats go to "
                 "%s and the journal.",
                 others,
-                ", ".join(backend.label for backend in registry.BACKENDS if backend.loggers),
+                ", ".join(backend.label for backend in loggers.backends()),
             )
