@@ -5,7 +5,7 @@ import typing as _typing
 from trackmerge.backends.custom import Sink
 from trackmerge.collectives import gather, reduce
 from trackmerge.model.records import Row
-from trackmerge.tracker.facade import Tracker
+from trackmerge.tracker.tracker import Tracker
 from trackmerge.wrap import wrap
 
 __all__ = ["Row", "Settings", "Sink", "Tracker", "gather", "reduce", "wrap"]

@@ -8,8 +8,7 @@ from typing import Any, Protocol, TypeVar, overload
 from trackmerge.backends.base import is_a
 from trackmerge.model.config import Config
 from trackmerge.tracker import claims
-from trackmerge.tracker.facade import Tracker
-from trackmerge.tracker.lifecycle import Lifecycle
+from trackmerge.tracker.tracker import Tracker, start_tracker
 
 _LIGHTNING = ("lightning.", "pytorch_lightning.", "lightning_fabric.")
 
@@ -60,9 +59,7 @@ def wrap(target: Any = None, **settings: Any) -> Any:
         return wrap_accelerator(target, config)
     if is_a(target, _LIGHTNING, "Trainer", "Fabric"):
         raise TypeError("trackmerge: in Lightning, wrap the logger: Trainer(logger=trackmerge.wrap(logger)).")
-    tracker = Tracker(lifecycle := Lifecycle(target, config))
-    lifecycle.start()
-    return tracker
+    return start_tracker(target, config)
 
 
 def _is_logger(thing: object) -> bool:
@@ -80,6 +77,7 @@ def _wrap_loggers(loggers: list[Any], config: Config) -> list[Any]:
 
 
 def configure(keywords: dict[str, Any]) -> Config:
+    """The settings that these keywords and the environment give."""
     # Loading pydantic takes longer than all the rest of `wrap`, so it is left until there is a value to check.
     if not keywords and not any(name.upper().startswith("TRACKMERGE_") for name in os.environ):
         return Config()

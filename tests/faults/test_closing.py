@@ -25,7 +25,7 @@ def test_a_burst_reaches_the_journal_whole_merged_or_not(job):
             for step in range(30_000):
                 tracker.log(values, step=step)
             # How fast a rank folds its calls depends on the machine. All the values still wait for the hub.
-            inside.until(lambda: not tracker._lifecycle._context.recorder.peek())
+            inside.until(lambda: not tracker._context.recorder.peek())
             inside.tell(f"logged-{rank}")
             inside.hear("close")
 

@@ -107,37 +107,24 @@ def test_a_deleted_working_folder(job, absolute_dir):
     assert [str(job.folder / "tmp") in line for line in job.warnings()] == [True] * (not absolute_dir)
 
 
-@pytest.mark.parametrize("absolute_dir", [False, True])
-def test_a_working_folder_whose_name_is_not_utf_8(job, absolute_dir):
-    def program(rank, absolute_dir):
-        sink = inside.FileSink()
+def test_a_folder_whose_name_is_not_utf_8_is_refused_only_if_results_go_there(job):
+    def program(rank):
+        import pytest
+        from torch.utils.tensorboard import SummaryWriter
+
+        sink, elsewhere = inside.FileSink(), os.path.abspath("journals")
         os.mkdir(b"caf\xe9")
         os.chdir(b"caf\xe9")
         sys.path.insert(0, os.getcwd())
-        with trackmerge.wrap(sink, **({"dir": os.getcwd()} if absolute_dir else {})) as tracker:
+        with pytest.raises(ValueError, match=r"caf.*is not UTF-8.*TRACKMERGE_DIR"):
+            trackmerge.wrap(sink)
+        with pytest.raises(ValueError, match=r"caf.*is not UTF-8. Give TensorBoard another folder"):
+            trackmerge.wrap(SummaryWriter("runs"), dir=elsewhere)
+        with trackmerge.wrap(sink, dir=elsewhere) as tracker:
             tracker.log({"loss": 1})
 
-    job.run(program, absolute_dir=absolute_dir)
+    job.run(program, 1)
     assert (job.sink().history("loss"), job.warnings()) == ([(0, 1)], [])
-    folder = job.folder / os.fsdecode(b"caf\xe9")
-    assert [len(list(folder.rglob(name))) for name in ("*.html", "manifest.json")] == [1, 1]
-
-
-def test_local_stores_in_a_folder_whose_name_is_not_utf_8(job):
-    def program(rank):
-        from torch.utils.tensorboard import SummaryWriter
-
-        os.mkdir(b"caf\xe9")
-        os.chdir(b"caf\xe9")
-        os.link("../mlflow.db", "mlflow.db")
-        with trackmerge.wrap([inside.open_mlflow, SummaryWriter("runs")]) as tracker:
-            tracker.log({"loss": 1})
-
-    env = {"MLFLOW_TRACKING_URI": "sqlite:///mlflow.db", "TMPDIR": job.folder}
-    job.with_mlflow().run(program, env=env)
-    assert (job.mlflow().history("loss"), job.mlflow().info.status) == ([(0, 1)], "FINISHED")
-    assert any(b"loss" in path.read_bytes() for path in job.folder.glob("caf*/runs/events*"))
-    assert job.warnings() == []
 
 
 # Values

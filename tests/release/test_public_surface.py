@@ -10,7 +10,6 @@ from trackmerge import cli
 from trackmerge.model import keys
 from trackmerge.model.config import Config
 from trackmerge.probes import stat
-from trackmerge.tracker.lifecycle import Lifecycle
 
 
 def shape(function):
@@ -26,7 +25,7 @@ def test_names():
     assert trackmerge.__all__ == ["Row", "Settings", "Sink", "Tracker", "gather", "reduce", "wrap"]
     members = {name for name in dir(trackmerge.Tracker) if not name.startswith("_")}
     assert members == {"close", "describe", "flush", "instrument", "log", "target", "timed"}
-    attributes = vars(trackmerge.Tracker(Lifecycle(None, Config())))
+    attributes = vars(trackmerge.Tracker(None, Config()))
     assert {name for name in attributes if not name.startswith("_")} <= members
     assert trackmerge.Row.__struct_fields__ == ("step", "time", "values")
 

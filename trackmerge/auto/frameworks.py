@@ -32,7 +32,7 @@ def fabric(host: Any, config: Config) -> Callable[[], None]:
     def undo() -> None:
         host.loggers[:] = own
         for logger in wrapped:
-            logger._self_adapter.stages.stand_down()
+            logger._self_adapter.stand_down()
 
     return undo
 

@@ -14,37 +14,39 @@ import torch
 
 from trackmerge.auto.models import models_of
 from trackmerge.backends.base import Backend
+from trackmerge.backends.handle import RunHandle
 from trackmerge.model import keys
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
-from trackmerge.model.records import Outcome
 from trackmerge.rank import identity
 from trackmerge.rank.identity import Identity
 from trackmerge.timing.hooks import Hook
 from trackmerge.tracker import claims
-from trackmerge.tracker.lifecycle import Lifecycle, State
+from trackmerge.tracker.adapter import Adapter
 
 _MAX_SEARCHES = 8  # Some loops make an optimizer in every step.
 _MAX_EARLY_LOSSES = 1_024
 
 
-class _LoopTracker(Lifecycle):
-    """It has no run of its own. The hub learns of the script's runs from whichever rank has opened one."""
+class _LoopAdapter(Adapter):
+    """The whole loop is one stage. The hub learns of the script's runs from whichever rank has opened one."""
 
     def __init__(self, config: Config, name: str, addresses: dict[Backend, Address]) -> None:
-        super().__init__(None, config, name)
+        super().__init__(config, name)
         self.has_stepped, self._addresses = False, addresses
 
-    def share_runs(self) -> None:
-        self._context.reports.beside = list(self._addresses.values())
+    def open_runs(self) -> list[RunHandle]:
+        return []
 
-    def _has_trained(self) -> bool:
+    def share_runs(self) -> None:
+        self.context.reports.beside = list(self._addresses.values())
+
+    def has_trained(self) -> bool:
         return self.has_stepped
 
-    def _close(self, outcome: Outcome, at_exit: bool) -> None:
+    def before_close(self) -> None:
         self.share_runs()
-        super()._close(outcome, at_exit)
 
 
 class LoopWatcher:
@@ -54,7 +56,7 @@ class LoopWatcher:
         self, config: Config, addresses: dict[Backend, Address], give_up: Callable[[Exception], None]
     ) -> None:
         self._config, self._addresses, self._give_up = config, addresses, give_up
-        self._tracker: _LoopTracker | None = None
+        self._adapter: _LoopAdapter | None = None
         self._who = Identity()
         self._pid = self._groups = self._searches = self._step = 0
         self._seen: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -74,27 +76,27 @@ class LoopWatcher:
         self._seen.clear()
         self._who, self._pid, self._covered, self._searches = who, os.getpid(), set(), 0
         with claims.automatic():
-            self._tracker = _LoopTracker(self._config, f"auto.{self._groups}", self._addresses)
-        self._tracker.bind(who)
+            self._adapter = _LoopAdapter(self._config, f"auto.{self._groups}", self._addresses)
+        self._adapter.begin_stage(who)
 
     def watch(self, optimizer: torch.optim.Optimizer) -> None:
         optimizer.register_step_post_hook(self._hook(self._after_step))
 
     def share_runs(self) -> None:
         """Not before training has begun: a tracker that stands down until then must leave no run."""
-        if (tracker := self._running()) and tracker.has_stepped:
-            tracker.share_runs()
+        if (adapter := self._running()) and adapter.has_stepped:
+            adapter.share_runs()
 
     def stand_down(self) -> None:
         self._off = True
         if torch.autograd.backward is self._backward:
             torch.autograd.backward = self._backward.__wrapped__
-        if tracker := self._running():
-            tracker.stand_down()
+        if adapter := self._running():
+            adapter.stand_down()
 
-    def _running(self) -> _LoopTracker | None:
-        tracker = self._tracker
-        return tracker if tracker and tracker.state is State.RUNNING and self._pid == os.getpid() else None
+    def _running(self) -> _LoopAdapter | None:
+        adapter = self._adapter
+        return adapter if adapter and adapter.is_running and self._pid == os.getpid() else None
 
     def _hook(self, action: Callable[..., None]) -> Hook:
         def guarded(*arguments: Any) -> None:
@@ -131,34 +133,34 @@ class LoopWatcher:
         loss = getattr(loss, "_local_tensor", loss).detach()
         if type(loss) is not torch.Tensor or loss.numel() != 1:
             return
-        if tracker := self._running():
-            updates = tracker.bound_timers().updates
+        if adapter := self._running():
+            updates = adapter.timers.updates
             self._step = self._step + self._stepped if updates is None else self._timed_from + updates
             self._stepped = False
-            tracker.record({keys.BACKWARD_LOSS: loss}, self._step, 1.0, "mean")
-        elif self._tracker is None:
+            adapter.context.recorder.record({keys.BACKWARD_LOSS: loss}, self._step, 1.0, "mean")
+        elif self._adapter is None:
             self._early.append(loss)
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._stepped = True
         if optimizer in self._seen:
             return
-        if self._tracker is None and not identity.is_loader_worker():
+        if self._adapter is None and not identity.is_loader_worker():
             self.join(Identity())  # Its RANK, if it has one, may be that of the rank that started it.
         self._seen.add(optimizer)
-        if not (tracker := self._running()):
+        if not (adapter := self._running()):
             return
         while self._early:
-            tracker.record({keys.BACKWARD_LOSS: self._early.popleft()}, 0, 1.0, "mean")
-        tracker.has_stepped = True
-        tracker.share_runs()
+            adapter.context.recorder.record({keys.BACKWARD_LOSS: self._early.popleft()}, 0, 1.0, "mean")
+        adapter.has_stepped = True
+        adapter.share_runs()
         held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
         if self._config.instrument and self._covered.isdisjoint(held) and self._searches < _MAX_SEARCHES:
             self._searches += 1
-            self._time(tracker, models_of(optimizer, held))
+            self._time(adapter, models_of(optimizer, held))
 
-    def _time(self, tracker: _LoopTracker, models: list[torch.nn.Module]) -> None:
-        timers = tracker.bound_timers()
+    def _time(self, adapter: _LoopAdapter, models: list[torch.nn.Module]) -> None:
+        timers = adapter.timers
         if timers.updates is None:
             self._timed_from = self._step + 1
         for model in models:

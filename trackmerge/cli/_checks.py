@@ -21,8 +21,7 @@ from trackmerge.model.redaction import brief
 from trackmerge.probes import GIB, cuda
 from trackmerge.probes.gpu import GpuProbe
 from trackmerge.rank import identity
-from trackmerge.tracker.facade import Tracker
-from trackmerge.tracker.lifecycle import Lifecycle
+from trackmerge.tracker.tracker import Tracker
 
 _LEAST_FREE = 100 * 2**20
 
@@ -68,7 +67,7 @@ def reach_hub(config: Config) -> set[int]:
             "quiet": True,
         }
         try:
-            with Tracker(Lifecycle(arrivals, msgspec.structs.replace(config, **changes))) as tracker:
+            with Tracker(arrivals, msgspec.structs.replace(config, **changes)) as tracker:
                 tracker.log({f"doctor/{identity.settled().rank}": 1})
         except ValueError as error:
             raise click.ClickException(str(error).removeprefix("trackmerge: ")) from None

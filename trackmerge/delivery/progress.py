@@ -20,7 +20,7 @@ from trackmerge.journal.attempt import Attempt, Cursor
 from trackmerge.journal.rowlog import RowLog
 from trackmerge.model.manifest import Address, Manifest
 from trackmerge.model.records import DeliveryStatus, Outcome, Page
-from trackmerge.wire.launch import python_command
+from trackmerge.wire.interpreter import python_command
 
 logger = logging.getLogger(__name__)
 

@@ -17,8 +17,8 @@ from trackmerge.integrations.relay import Relay, defining_class, split, try_lock
 from trackmerge.model.config import Config
 from trackmerge.rank.identity import Identity
 from trackmerge.timing.parts import CHECKPOINT
-from trackmerge.tracker.facade import Tracker
-from trackmerge.tracker.stages import Adapter, Rule
+from trackmerge.tracker.adapter import Adapter, Rule
+from trackmerge.tracker.tracker import Tracker
 
 _LOCK_TIMEOUT = 5.0
 
@@ -71,7 +71,7 @@ class AcceleratorAdapter(Adapter):
         return None if self._who.rank else self._accelerator
 
     def stand_down(self) -> None:
-        self.stages.stand_down()
+        super().stand_down()
         for name, method in list(vars(self._accelerator).items()):
             if isinstance(method, _Replacement):
                 delattr(self._accelerator, name)
@@ -82,12 +82,12 @@ class AcceleratorAdapter(Adapter):
         return own
 
     def _log(self, values: Mapping[str, Any], step: int | None = None, log_kwargs: Any = None) -> None:
-        if self.stages.can_place(step) and self.stages.merges():
+        if self.accepts_step(step) and self.merges():
             numbers, values = split(values)
             # Each tracker shows a nested dict in its own way, so it goes to them as well.
             nested = {key: _numbers_in(value) for key, value in values.items() if isinstance(value, Mapping)}
-            axes = self.stages.observe(FrameworkCall(numbers, step, bool(values), log_kwargs))
-            self.stages.log({**numbers, **nested}, step, Rule(), axes)
+            axes = self.observe(FrameworkCall(numbers, step, bool(values), log_kwargs))
+            self.log({**numbers, **nested}, step, Rule(), axes)
             if not values:
                 return
         with try_lock(self._trackers_lock, _LOCK_TIMEOUT):
@@ -99,30 +99,30 @@ class AcceleratorAdapter(Adapter):
         return prepared
 
     def _save(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.stages.pause(CHECKPOINT):
+        with self.pause(CHECKPOINT):
             return own(*args, **kwargs)
 
     def _time_trainable(self, things: Iterable[Any]) -> None:
         for thing in things:
             if isinstance(thing, torch.nn.Module) and any(p.requires_grad for p in thing.parameters()):
-                self.stages.time(thing)
+                self.time(thing)
 
     def _init_trackers(self, *args: Any, **kwargs: Any) -> None:
         if self._has_trackers:
-            self.stages.end("finished")  # The next run of a sweep, whose values must not go to the last one.
+            self.end_stage("finished")  # The next run of a sweep, whose values must not go to the last one.
         self._own_init_trackers(*args, **kwargs)
         self._has_trackers = True
         self._begin_if_ready()
 
     def _end_training(self) -> None:
-        self.stages.close("finished")
+        self.close()
         self._own_end_training()
 
     def _begin_if_ready(self) -> None:
         if self.can_bind(closing=False):
-            self.stages.begin(self._who)
+            self.begin_stage(self._who)
         else:
-            self.stages.close_at_exit()  # `init_trackers` may never come.
+            self.close_at_exit()  # `init_trackers` may never come.
 
     def can_bind(self, *, closing: bool) -> bool:
         """Rank 0 waits for `init_trackers`. The others cannot, because many scripts call it on rank 0 alone."""

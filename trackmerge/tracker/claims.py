@@ -1,4 +1,4 @@
-"""Tells an automatic tracker that the script has one of its own."""
+"""Tells `trackmerge run` that the script has a tracker of its own, so that the automatic one stands down."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ _POLL = 0.02
 
 
 class RankDiscovery:
-    """A rank that never logs must still join, and may not close until its group is gone. So a thread watches."""
+    """A thread polls for the group: a rank that never logs must still join, and its group may be gone by `close`."""
 
     def __init__(self) -> None:
         self._seen: Identity | None = None
@@ -37,7 +37,7 @@ class RankDiscovery:
             self._thread.start()
 
     def settle(self, given: Identity | None) -> Identity:
-        """The answer when it cannot wait any longer."""
+        """Stops polling, and returns the best answer so far."""
         self._stop.set()
         return given or self.known() or identity.settled()
 

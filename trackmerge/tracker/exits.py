@@ -1,4 +1,8 @@
-"""Closes open trackers however the process ends, and leaves its handlers and exit code as they were."""
+"""Closes open trackers however the process ends, and leaves its signal handlers and exit code as they were.
+
+A normal end or an uncaught error reaches us through `atexit`, or through multiprocessing's finalizers. SIGTERM
+reaches us through `sigterm.py`. A forked child forgets its parent's trackers, so that it does not close them.
+"""
 
 from __future__ import annotations
 
@@ -10,32 +14,31 @@ import os
 import sys
 import threading
 import time
-from typing import Protocol
+from collections.abc import Callable
+from typing import NamedTuple
 
-from trackmerge.model.config import Config
 from trackmerge.model.records import Outcome
+from trackmerge.rank import crash
+from trackmerge.rank.context import RankContext
 from trackmerge.tracker import sigterm
 from trackmerge.tracker.sigterm import Effect, SigtermWatcher
 
 SIGNAL_FLUSH = 5.0  # The user's own handler has a checkpoint to save, so it is not kept waiting for long.
 _GRACE = 2.0
 
-closing = sigterm.closing
+
+class Hooks(NamedTuple):
+    """What the end of a process, a signal and a fork need of one tracker."""
+
+    close_timeout: float
+    close: Callable[[Outcome, bool], None]  # The flag says that the interpreter is exiting.
+    interrupt: Callable[[], None]  # Delivers what has been logged, and stays open.
+    disown: Callable[[], None]  # Called in a forked child.
 
 
-class Closable(Protocol):
-    """The side of a life cycle that the end of a process needs."""
-
-    config: Config
-
-    def close(self, outcome: Outcome, *, at_exit: bool = False) -> None: ...
-    def interrupt(self) -> None: ...
-    def disown(self) -> None: ...
-
-
-_open: list[Closable] = []
-_signalled: list[Closable] = []  # Those of them that were open when a SIGTERM came.
-_finalizing: set[int] = set()
+_open: list[Hooks] = []
+_signalled: list[Hooks] = []  # Those of them that were open when a SIGTERM came.
+_finalizing: set[int] = set()  # The processes in which our multiprocessing finalizer is registered.
 _watcher: SigtermWatcher | None = None
 
 
@@ -51,12 +54,20 @@ def outcome_of(error: BaseException | None) -> Outcome:
     return "failed"
 
 
-def current_error() -> BaseException | None:
-    """The one that is on its way up, or that has ended the program."""
+def note_crash(context: RankContext) -> None:
+    """If an error is ending the job, the rank's last frame tells the hub of it."""
+    error, off = _current_error(), context.config.disabled_checks
+    if error and outcome_of(error) == "failed" and "crash" not in off:
+        now = context.clock.wall()
+        context.reports.crash = crash.describe(error, now, with_traceback="traceback" not in off)
+
+
+def _current_error() -> BaseException | None:
+    """The exception that is being handled, or that has ended the program."""
     return sys.exc_info()[1] or _uncaught()
 
 
-def signalled(tracker: Closable) -> bool:
+def signalled(tracker: Hooks) -> bool:
     """A SIGTERM came while this tracker was open, so its run ends as killed."""
     return tracker in _signalled
 
@@ -66,7 +77,7 @@ def dying() -> bool:
     return _watcher is not None and _watcher.dying
 
 
-def add(tracker: Closable) -> None:
+def add(tracker: Hooks) -> None:
     """Call it once the run is open. Exit hooks run last in, first out, and ours must precede the tracker's."""
     if tracker not in _open:
         _open.append(tracker)
@@ -83,10 +94,10 @@ def watch_signals() -> None:
     if _watcher is None and threading.current_thread() is threading.main_thread():
         # With no descriptor or thread to spare, SIGTERM costs what SIGKILL does.
         with contextlib.suppress(OSError, RuntimeError):
-            _watcher = SigtermWatcher(_wind_up)
+            _watcher = SigtermWatcher(_on_sigterm)
 
 
-def remove(tracker: Closable) -> None:
+def remove(tracker: Hooks) -> None:
     global _watcher
     for trackers in (_open, _signalled):
         if tracker in trackers:
@@ -110,22 +121,22 @@ def _uncaught() -> BaseException | None:
 
 
 def _close_all(at_exit: bool) -> None:
-    outcome = outcome_of(current_error())
+    outcome = outcome_of(_current_error())
     for tracker in list(_open):
-        tracker.close(outcome, at_exit=at_exit)
+        tracker.close(outcome, at_exit)
 
 
-def _wind_up(effect: Effect) -> None:
-    """The signal may have stopped the main thread with any lock in hand, so the wait here has a limit."""
+def _on_sigterm(effect: Effect) -> None:
+    """The signal may have stopped the main thread while it holds a lock, so each tracker's work has a deadline."""
     trackers, fatal, workers = list(_open), effect is Effect.FATAL, []
     if effect is not Effect.NONE:
         _signalled[:] = trackers
     for tracker in trackers:
-        work = functools.partial(tracker.close, "killed") if fatal else tracker.interrupt
-        timeout = tracker.config.close_timeout if fatal else min(tracker.config.close_timeout, SIGNAL_FLUSH)
+        work = functools.partial(tracker.close, "killed", False) if fatal else tracker.interrupt
+        timeout = tracker.close_timeout if fatal else min(tracker.close_timeout, SIGNAL_FLUSH)
         try:
             (worker := threading.Thread(target=work, daemon=True)).start()
-        except RuntimeError:  # No thread can start, so this one does without the limit.
+        except RuntimeError:  # No thread can start, so the work is done here, with no deadline.
             work()
         else:
             workers.append((worker, time.monotonic() + timeout + _GRACE))
@@ -133,8 +144,8 @@ def _wind_up(effect: Effect) -> None:
         worker.join(max(deadline - time.monotonic(), 0))
 
 
-def forget_all() -> list[Closable]:
-    """In a forked child, whose signals must not reach the parent's watcher. Returns the trackers that were open."""
+def _in_forked_child() -> None:
+    """The child must not close what its parent has opened, and its signals must not reach the parent's watcher."""
     global _watcher
     inherited = list(_open)
     _open.clear()
@@ -143,4 +154,8 @@ def forget_all() -> list[Closable]:
     if _watcher:
         _watcher.uninstall()
         _watcher = None
-    return inherited
+    for tracker in inherited:
+        tracker.disown()
+
+
+os.register_at_fork(after_in_child=_in_forked_child)

@@ -26,8 +26,7 @@ from trackmerge.model.records import DeliveryStatus, Outcome, Page
 from trackmerge.model.redaction import brief
 from trackmerge.tracker import exits, schedulers
 from trackmerge.tracker.media import MediaQueue
-from trackmerge.tracker.opening import OpenedRuns, journal_root
-from trackmerge.tracker.portable_paths import link_undecodable
+from trackmerge.tracker.targets import OpenedRuns, journal_root
 from trackmerge.wire import messages
 from trackmerge.wire.interpreter import working_folder
 from trackmerge.wire.launch import HubProcess
@@ -65,7 +64,6 @@ class HubSupervisor:
     ) -> None:
         self.opened, self.media = opened, MediaQueue(opened.handles, remarks)
         for handle in opened.handles:
-            link_undecodable(handle.address)
             if handle.follower:
                 handle.follower.watch(functools.partial(on_finish, handle))
         self._addresses = [handle.address for handle in opened.handles]

@@ -1,11 +1,18 @@
-"""The shapes that `wrap` takes: one run, a callable that makes one, a list of these, or None."""
+"""What the user gives to `wrap`, and how rank 0 opens it.
+
+A target is one run, a *maker* (a callable that returns a run), a list of these, or None. After an elastic restart
+the makers are called again, in an environment that makes them resume the same runs.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import logging
-import pickle
-from collections.abc import Callable
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,11 +20,10 @@ import msgspec
 from trackmerge.backends import registry
 from trackmerge.backends.handle import RunHandle
 from trackmerge.backends.optional import GlobalRun
+from trackmerge.journal.attempt import SUPERSEDED
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Address
 from trackmerge.model.records import Outcome
-
-logger = logging.getLogger(__name__)
 
 
 class Packed(NamedTuple):
@@ -89,7 +95,7 @@ def _current_runs() -> dict[GlobalRun, Any]:
 
 
 def watch_early(given: Any, config: Config, on_finish: Callable[[RunHandle, Outcome], None]) -> Any:
-    """`given`, made ready for the user's own calls on their tracker, which may come before the first log."""
+    """Prepares the targets of a tracker that cannot bind yet, since the user may use their run before it does."""
 
     def watched(thing: Any) -> Any:
         if is_maker(thing):
@@ -106,48 +112,117 @@ def watch_early(given: Any, config: Config, on_finish: Callable[[RunHandle, Outc
     return each(given, watched)
 
 
-def packed(part: Any, config: Config) -> Packed:
-    """A failure matters only if the other process needs the target."""
-    try:
-        return part if isinstance(part, Packed) else Packed(_dump(_portable(part, config)))
-    except Exception as error:
-        return Packed(failure=f"{type(part).__name__}: {error!r}")
+class _ResumeNote(msgspec.Struct):
+    """What rank 0 stores, so that the rank 0 after an elastic restart can resume its runs."""
+
+    agent: str  # Identifies the torchrun process.
+    runs: list[dict[str, str]]  # For each callable in turn, the variables that make it resume its run.
+    folder: str = ""  # The journal's folder for that attempt.
 
 
-def arrived(given: Any, *, needed: bool) -> Any:
-    """Unpacks what has come from another process. Only rank 0 needs it."""
+class OpenedRuns:
+    """The user's runs in rank 0. `wrapped` is what was given, with each maker replaced by its result."""
 
-    def unpacked(part: Any) -> Any:
-        if not isinstance(part, Packed):
-            return part
-        if needed and part.failure:
-            logger.warning(
-                "trackmerge: a target could not be passed to this process (%s), so its values go to the "
-                "journal only. Call wrap inside each process, or give it a module-level function.",
-                part.failure,
-            )
-        return pickle.loads(part.data) if needed and part.data else None
+    def __init__(self, given: Any, config: Config, name: str) -> None:
+        self.handles: list[RunHandle] = []
+        self._config = config
+        self._note_path = _note_path(config, name)
+        note = self._read_note()
+        self._earlier = note.runs if note else []
+        if note and note.folder:
+            with contextlib.suppress(OSError):
+                # The earlier attempt's hub may still be running, and must not reopen the run.
+                Path(note.folder, SUPERSEDED).touch()
+        self._runs: list[dict[str, str]] = []
+        self.wrapped = each(given, self._open)
 
-    return each(given, unpacked)
+    def leave_note(self, folder: Path) -> None:
+        if self._note_path and any(self._runs):
+            with contextlib.suppress(OSError):
+                self._note_path.parent.mkdir(parents=True, exist_ok=True)
+                self._note_path.write_bytes(
+                    msgspec.json.encode(_ResumeNote(_agent(), self._runs, str(folder)))
+                )
 
-
-def _portable(thing: Any, config: Config) -> Any:
-    """What stands for a target in another process: a run's address, or else the object itself."""
-    if isinstance(thing, LateMaker):
-        return thing.maker
-    if is_maker(thing) or isinstance(thing, Address):
-        return thing
-    if (handle := handle_for(thing, config)) is None:
-        return None
-    if not registry.backend_of(handle.address).reopens:
+    def _open(self, given: Any, owned: bool = False) -> Any:
+        if is_maker(given):
+            return self._make(given)
+        if not parts(given) or not (handle := handle_for(given, self._config)):
+            return given
+        # An adapter that builds its own handle says itself who ends the run.
+        handle.address.owned |= owned and handle is not given
+        handle.address.layout = registry.backend_of(handle.address).layout(handle.address, self._config)
+        self.handles.append(handle)
         return handle.wrapped
-    return msgspec.structs.replace(handle.address, owned=False)
+
+    def _make(self, maker: Any) -> Any:
+        number, known = len(self._runs), len(self.handles)
+        self._runs.append({})
+        with _environment(self._earlier[number] if number < len(self._earlier) else {}):
+            made = each(maker(), lambda thing: self._open(thing, owned=True))
+        for handle in self.handles[known:]:
+            backend = registry.backend_of(handle.address)
+            if isinstance(backend, GlobalRun):
+                self._runs[number].update(backend.resume_variables(handle.address))
+        return made
+
+    def _read_note(self) -> _ResumeNote | None:
+        try:
+            note = (
+                msgspec.json.decode(self._note_path.read_bytes(), type=_ResumeNote)
+                if self._note_path
+                else None
+            )
+        except (OSError, ValueError):
+            return None
+        # A change of membership restarts the workers without counting a restart, but under the same agent.
+        # Another agent's note counts only where rank 0 can move, which it cannot under static rendezvous.
+        env = os.environ
+        restarted = (
+            env.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and env.get("TORCHELASTIC_RUN_ID") != "none"
+        )
+        return note if note and (restarted or note.agent == _agent()) else None
+
+    def forget(self) -> None:
+        """Removes the note, unless restarts are allowed: another rank may still fail, and restart rank 0."""
+        if self._note_path and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") == "0":
+            with contextlib.suppress(OSError):
+                self._note_path.unlink()
 
 
-def _dump(thing: Any) -> bytes:
+def journal_root(config: Config) -> Path:
     try:
-        return pickle.dumps(thing)
-    except (pickle.PicklingError, AttributeError):
-        import cloudpickle
+        return Path(config.dir).absolute()
+    except OSError:  # The working folder has been deleted.
+        return Path(tempfile.gettempdir(), f"trackmerge-journals-{os.getuid()}")
 
-        return bytes(cloudpickle.dumps(thing))
+
+def _agent() -> str:
+    """The torchrun process above this one. In containers its process id is the same for every job."""
+    import psutil
+
+    try:
+        return f"{os.getppid()} {psutil.Process(os.getppid()).create_time():.0f}"
+    except psutil.Error:
+        return os.urandom(8).hex()
+
+
+def _note_path(config: Config, name: str) -> Path | None:
+    env = os.environ
+    job = env.get("TORCHELASTIC_RUN_ID")
+    if job is None:
+        return None
+    if job == "none":  # Static rendezvous has no id, but its address stays the same.
+        job = f"{env.get('MASTER_ADDR')}:{env.get('MASTER_PORT')}"
+    return journal_root(config) / f".resume-{hashlib.sha256(os.fsencode(f'{job} {name}')).hexdigest()[:16]}"
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    added = variables.keys() - os.environ.keys()
+    os.environ.update({name: variables[name] for name in added})
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shlex
 import signal
@@ -24,8 +23,6 @@ from trackmerge.wire import interface, rendezvous, resources
 from trackmerge.wire.interpreter import python_command, working_folder
 from trackmerge.wire.sockets import Endpoint
 
-__all__ = ["HubProcess", "Launch", "Life", "python_command"]
-
 _STEADY = 15.0  # A hub that has served for this long did not fail to start.
 _MAX_CRASHES = 6
 _MAX_KILLS = 30  # A kill comes from outside, and says little about the next start, unless memory is short.
@@ -41,13 +38,12 @@ class Launch(msgspec.Struct):
     descriptor: int
     parent: int
 
-    # Unlike msgspec's, the standard library's JSON can carry a path that is not UTF-8.
     def encode(self) -> bytes:
-        return json.dumps(msgspec.to_builtins(self)).encode()
+        return msgspec.json.encode(self)
 
     @staticmethod
     def decode(data: bytes) -> Launch:
-        return msgspec.convert(json.loads(data), Launch)
+        return msgspec.json.decode(data, type=Launch)
 
 
 class Life(msgspec.Struct):
@@ -114,7 +110,7 @@ class HubProcess:
         self.endpoint = Endpoint(host, self._listener.getsockname()[1], key)
         self._child: _Child | None = None
         self._crashes = self._kills = 0  # Since a hub last ran steadily.
-        self._mourned: _Child | None = None
+        self._counted: _Child | None = None  # The last child whose death has been counted.
         self._once = Once()
 
     @property
@@ -127,11 +123,6 @@ class HubProcess:
 
     def start(self, folder: str, manifest: Manifest) -> None:
         descriptor = self._listener.fileno()
-        # The hub only records this setting, in a file that must be UTF-8.
-        shown = os.fsencode(manifest.config.dir).decode(errors="backslashreplace")
-        manifest = msgspec.structs.replace(
-            manifest, config=msgspec.structs.replace(manifest.config, dir=shown)
-        )
         self._launch = Launch(folder, manifest, self.endpoint, self._secret, descriptor, os.getpid())
         self._environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         self._environment["NUMPY_MADVISE_HUGEPAGE"] = "0"  # Huge pages swell a heap of short-lived arrays.
@@ -143,9 +134,9 @@ class HubProcess:
         if child is None or self.abandoned or (life := child.life()) is None or life.finished:
             return
         cause = life.error or _describe(child.process.returncode)
-        if child is not self._mourned:
-            self._mourned = child
-            # A death whose cause is unknown gets the benefit of the doubt.
+        if child is not self._counted:
+            self._counted = child
+            # If the cause is unknown, it counts as a kill, of which more are allowed than of crashes.
             killed = child.process.returncode in (-signal.SIGKILL, 0) and not life.error
             self._count_death(life, cause, killed=killed)
         if not self.abandoned:

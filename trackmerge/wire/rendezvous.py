@@ -46,7 +46,7 @@ def master_host() -> str | None:
     return getattr(_innermost(group_store()), "host", None) or os.environ.get("MASTER_ADDR") or None
 
 
-def private_folder() -> Path | None:
+def _private_folder() -> Path | None:
     """A folder on this node that no other user can read or write."""
     try:
         folder = Path(tempfile.gettempdir()) / f"trackmerge-{os.getuid()}"
@@ -140,7 +140,7 @@ class Rendezvous:
             return None
 
     def _file(self, job: object) -> Path | None:
-        if (folder := private_folder()) is None:  # The file holds the job's key.
+        if (folder := _private_folder()) is None:  # The file holds the job's key.
             return None
         launch = [os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID")]
         name = f"{os.environ.get('MASTER_ADDR') or master_host()} {job} {launch} {self._key}"

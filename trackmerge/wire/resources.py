@@ -25,26 +25,30 @@ def fill_standard_descriptors() -> None:
         os.close(descriptor)
 
 
-def require(descriptors: int, threads: int) -> None:
-    """Raises `Shortage` unless so many more can be had. Limits come from many places, so it tries them out."""
+def require_descriptors(count: int) -> None:
+    """Raises `Shortage` unless so many more files can be opened."""
     fill_standard_descriptors()
     try:
         with contextlib.ExitStack() as opened:
-            for _ in range(descriptors):
+            for _ in range(count):
                 opened.callback(os.close, os.open(os.devnull, os.O_RDONLY))
     except OSError as error:
-        raise Shortage(f"{descriptors} more files cannot be opened: {error.strerror}") from None
-    if _count_threads(threads) < threads:
-        raise Shortage(f"{threads} more threads cannot be started")
+        raise Shortage(f"{count} more files cannot be opened: {error.strerror}") from None
 
 
-def _count_threads(most: int) -> int:
+def require_threads(count: int) -> None:
+    """Raises `Shortage` unless so many more threads can start. It tries them, since limits come from many places.
+
+    Only libzmq needs this, once in a process: it aborts the process if one of its threads cannot start. A Python
+    thread that cannot start raises RuntimeError, which the code that starts it handles.
+    """
     release, started = threading.Event(), []
     try:
-        with contextlib.suppress(RuntimeError):
-            for _ in range(most):
-                (thread := threading.Thread(target=release.wait, daemon=True)).start()
-                started.append(thread)
+        for _ in range(count):
+            (thread := threading.Thread(target=release.wait, daemon=True)).start()
+            started.append(thread)
+    except RuntimeError:
+        raise Shortage(f"{count} more threads cannot be started") from None
     finally:
         release.set()
     deadline = time.monotonic() + _THREAD_EXIT
@@ -53,4 +57,3 @@ def _count_threads(most: int) -> int:
         # The kernel counts a thread for a moment longer than Python does.
         while os.path.exists(f"/proc/self/task/{thread.native_id}") and time.monotonic() < deadline:
             time.sleep(0.0002)
-    return len(started)

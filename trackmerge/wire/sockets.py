@@ -51,7 +51,8 @@ class _Context:
         with self._lock:
             if self._context is None:
                 # libzmq aborts the process if it lacks a thread or a descriptor while it starts.
-                resources.require(_DESCRIPTORS, _THREADS)
+                resources.require_descriptors(_DESCRIPTORS)
+                resources.require_threads(_THREADS)
                 context: zmq.Context[Socket] = zmq.Context()
                 context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))
                 context.socket(zmq.DEALER).close()  # The first socket starts the threads.

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from trackmerge.cli._gpu.rig import Busy, Received, Rig, Skipped, expect, tracking
 from trackmerge.collectives import gather, reduce
 from trackmerge.model import keys
-from trackmerge.tracker.facade import Tracker
+from trackmerge.tracker.tracker import Tracker
 
 _STEP_SECONDS = 0.02
 _ROUND, _MOST_ROUNDS = 40, 6

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from trackmerge.model.records import Row
-from trackmerge.tracker.facade import Tracker
+from trackmerge.tracker.tracker import Tracker
 from trackmerge.wrap import wrap
 
 _CALIBRATION_CYCLES = 100_000_000

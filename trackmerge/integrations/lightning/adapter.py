@@ -19,8 +19,7 @@ from trackmerge.model.records import Op
 from trackmerge.rank import identity
 from trackmerge.rank.identity import Identity
 from trackmerge.timing.parts import CHECKPOINT
-from trackmerge.tracker.lifecycle import State
-from trackmerge.tracker.stages import Adapter, Rule
+from trackmerge.tracker.adapter import Adapter, Rule
 
 living: weakref.WeakValueDictionary[str, LoggerAdapter] = weakref.WeakValueDictionary()  # By token.
 
@@ -38,21 +37,21 @@ class LoggerAdapter(Adapter):
         self.evaluation = contextlib.ExitStack()  # Holds the pause between two of the Trainer's hooks.
         self._trainer: Any = None
         self._expects_ranks = self._expects_trainer = False
-        living[self.stages.token] = self
+        living[self.token] = self
 
     def enter(self, trainer: Any) -> None:
-        if self._trainer is not trainer or not self.stages.is_open:
-            self.stages.begin(Identity(trainer.global_rank, trainer.world_size), self._current_step)
+        if self._trainer is not trainer or not self.is_open:
+            self.begin_stage(Identity(trainer.global_rank, trainer.world_size), self._current_step)
             self._trainer, self.earlier_rules = trainer, {}
-            self.stages.pause_in(trainer, "save_checkpoint", CHECKPOINT)
+            self.pause_in(trainer, "save_checkpoint", CHECKPOINT)
 
     def merges(self) -> bool:
         # Outside a Trainer's stages, a process alone has nothing to merge. It may be about to fork the ranks,
         # and must not go on writing beside them.
-        for_trainer = (self._expects_trainer or self.stages.has_run) and not self._expects_ranks
-        if for_trainer and self.stages.state is not State.RUNNING and self._is_launcher():
+        for_trainer = (self._expects_trainer or self.has_run) and not self._expects_ranks
+        if for_trainer and not self.is_running and self._is_launcher():
             return False
-        return self.stages.merges()
+        return super().merges()
 
     def expect_trainer(self) -> None:
         if not self._expects_ranks:
@@ -64,13 +63,12 @@ class LoggerAdapter(Adapter):
         if not self._expects_ranks:
             self._stop_logging_alone()
             self._expects_ranks = True
-            if self.stages.state is State.WAITING and not self.config.disabled:
-                self.stages.start()
+            self.bind_when_launched()
 
     def watch_monitors(self, trainer: Any) -> None:
         name = targets.namer(self.logger)
         for key, watcher in private.monitored(trainer).items() if trainer.world_size > 1 else ():
-            self.stages.monitor(name(key), watcher)
+            self.monitor(name(key), watcher)
 
     def log_numbers(self, numbers: Mapping[str, Any], step: int | None, *, has_more: bool) -> None:
         trainer, name = self._trainer, targets.namer(self.logger)
@@ -87,45 +85,42 @@ class LoggerAdapter(Adapter):
         calls: dict[Rule, dict[str, Any]] = defaultdict(dict)
         for key, value in numbers.items():
             calls[rules[key]][name(key)] = value
-        axes = self.stages.observe(
-            FrameworkCall({name(key): v for key, v in numbers.items()}, step, has_more)
-        )
+        axes = self.observe(FrameworkCall({name(key): v for key, v in numbers.items()}, step, has_more))
         if step is None and trainer:
             step = private.logging_step(trainer)
         for rule, values in calls.items():
             if not (rule.rank_zero_only and trainer.global_rank):
-                self.stages.log(values, step, rule, axes)
+                self.log(values, step, rule, axes)
 
     def open_runs(self) -> list[RunHandle]:
         handle = targets.open_run(self.logger, Framework(self.config), self.logger_lock)
-        handle.journal_name = self.stages.token[:12]
+        handle.journal_name = self.token[:12]
         return [handle]
 
     def target(self) -> Any:
-        who = self.stages.who
+        who = self.who
         return None if (who.rank if who else private.launcher_rank()) else self.logger
 
     def can_bind(self, *, closing: bool) -> bool:
         # Lightning's launcher runs the whole script again in each rank, and sets no RANK.
-        return self.stages.who is not None or private.launcher_rank() == 0
+        return self.who is not None or private.launcher_rank() == 0
 
     def stage_ended(self) -> None:
         self.evaluation.close()
         if self._trainer:
-            self.stages.forget_models()
+            self.forget_models()
         self._trainer = None
 
     def reduce_tracker(self) -> tuple[Any, ...]:
         return getattr, (self, "tracker")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        stages = self.stages
-        stages.handed_on = True
+        self.note_handed_on()
         if multiprocessing.context.get_spawning_popen() is not None and self._is_launcher():
             self._stop_logging_alone()
             if backend := loggers.backend_under(self.logger):
                 backend.before_spawn(self.logger)
-        return _unpickle, (self.logger, self.config, stages.name, stages.token, self._expects_ranks)
+        return _unpickle, (self.logger, self.config, self.name, self.token, self._expects_ranks)
 
     def _current_step(self) -> int | None:
         trainer = self._trainer
@@ -133,11 +128,11 @@ class LoggerAdapter(Adapter):
 
     def _is_launcher(self) -> bool:
         """A rank spawns processes too, for its DataLoader."""
-        return not (self.stages.in_stage or self.config.disabled or identity.current())
+        return not (self.in_stage or self.config.disabled or identity.current())
 
     def _stop_logging_alone(self) -> None:
-        if self.stages.state is State.RUNNING and self._is_launcher():
-            self.stages.end("finished")
+        if self.is_running and self._is_launcher():
+            self.end_stage("finished")
 
 
 def _unpickle(logger: Any, config: Config, name: str, token: str, expects_ranks: bool) -> LoggerAdapter:

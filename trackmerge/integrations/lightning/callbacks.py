@@ -80,7 +80,7 @@ class _TrainerHooks:
 
             model = steps.as_module(trainer.strategy)
             for adapter in timing:
-                adapter.stages.time(model)
+                adapter.time(model)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         if _adapters(trainer):
@@ -117,7 +117,7 @@ class _TrainerHooks:
 
 def _begin_evaluation(trainer: Any, loaders: Any) -> None:
     for adapter in _adapters(trainer):
-        adapter.evaluation.enter_context(adapter.stages.pause(EVALUATION))
+        adapter.evaluation.enter_context(adapter.pause(EVALUATION))
     if trainer.is_global_zero and any(not adapter.config.disabled for adapter in _adapters(trainer)):
         padding.warn_once(loaders)
 
@@ -138,5 +138,5 @@ class TrackmergeFabricCallback:
     def on_after_setup(self, fabric: Any, module: Any) -> None:
         for adapter in _adapters(fabric):
             if adapter.merges():
-                adapter.stages.time(module)
-                adapter.stages.pause_in(fabric, "save", CHECKPOINT)
+                adapter.time(module)
+                adapter.pause_in(fabric, "save", CHECKPOINT)

@@ -11,7 +11,7 @@ from trackmerge.integrations.lightning import callbacks
 from trackmerge.integrations.lightning.adapter import LoggerAdapter
 from trackmerge.integrations.relay import split, try_lock
 from trackmerge.model.config import Config
-from trackmerge.tracker.facade import Tracker
+from trackmerge.tracker.tracker import Tracker
 
 _LOCK_TIMEOUT = 5.0
 
@@ -35,7 +35,7 @@ class WrappedLogger(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
     ) -> None:
         adapter = self._self_adapter
         # Further arguments are a subclass's own, and cannot follow a value through the merge.
-        if not (args or kwargs) and adapter.stages.can_place(step) and adapter.merges():
+        if not (args or kwargs) and adapter.accepts_step(step) and adapter.merges():
             numbers, metrics = split(metrics)
             adapter.log_numbers(numbers, step, has_more=bool(metrics))
             if not metrics:
@@ -61,7 +61,7 @@ class WrappedLogger(wrapt.BaseObjectProxy):  # type: ignore[type-arg]
     def finalize(self, *args: Any, **kwargs: Any) -> None:
         status = args[0] if args else kwargs.get("status")
         try:
-            self._self_adapter.stages.end("failed" if status == "failed" else "finished")
+            self._self_adapter.end_stage("failed" if status == "failed" else "finished")
         finally:
             with try_lock(self._self_adapter.logger_lock, 0):
                 self.__wrapped__.finalize(*args, **kwargs)

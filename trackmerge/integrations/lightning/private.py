@@ -9,7 +9,7 @@ from typing import Any
 
 from trackmerge.model.notices import Once
 from trackmerge.model.records import Op
-from trackmerge.tracker.stages import Rule
+from trackmerge.tracker.adapter import Rule
 
 _OPS = {"mean": Op.MEAN, "sum": Op.SUM, "min": Op.MIN, "max": Op.MAX}
 _once = Once()

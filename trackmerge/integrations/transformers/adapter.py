@@ -14,8 +14,8 @@ from trackmerge.model.config import Config
 from trackmerge.model.records import Op
 from trackmerge.rank.identity import Identity
 from trackmerge.timing.parts import CHECKPOINT, EVALUATION
-from trackmerge.tracker.facade import Tracker
-from trackmerge.tracker.stages import Adapter, Rule
+from trackmerge.tracker.adapter import Adapter, Rule
+from trackmerge.tracker.tracker import Tracker
 
 
 def wrap_trainer(trainer: Any, config: Config) -> Tracker:
@@ -40,23 +40,23 @@ class TrainerAdapter(Adapter):
         self.reporters = Reporters(trainer, config)
 
     def begin_training(self) -> None:
-        trainer, stages = self.trainer, self.stages
-        stages.forget_models()
+        trainer = self.trainer
+        self.forget_models()
         # The Trainer logs a step once it has counted it.
         who = Identity(trainer.args.process_index, trainer.args.world_size)
-        stages.begin(who, lambda: trainer.state.global_step + 1)
+        self.begin_stage(who, lambda: trainer.state.global_step + 1)
         # Evaluation goes past the distributed wrapper, and must not be taken for loading data.
         for model in (trainer.model_wrapped, trainer.model):
-            stages.time(model)
-        stages.pause_in(trainer, "evaluate", EVALUATION)
+            self.time(model)
+        self.pause_in(trainer, "evaluate", EVALUATION)
         for method in ("_save_checkpoint", "save_model"):
-            stages.pause_in(trainer, method, CHECKPOINT)
+            self.pause_in(trainer, method, CHECKPOINT)
 
     def stage_ended(self) -> None:
-        self.stages.forget_pauses()
+        self.forget_pauses()
 
     def open_runs(self) -> list[RunHandle]:
-        return self.reporters.open(self.stages.in_stage)
+        return self.reporters.open(self.in_stage)
 
     def target(self) -> Any:
         return None if self.trainer.args.process_index else self.trainer
@@ -84,18 +84,18 @@ class TrackmergeCallback(_Callback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._loss.end_step()
-        self.adapter.stages.note_work(*self.adapter.workload.end_step())
+        self.adapter.timers.note_work(*self.adapter.workload.end_step())
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         # A `compute_loss` that logs a `loss` of its own does not end the Trainer's window.
-        if logs and "loss" in logs and self.adapter.stages.in_stage and not self._loss.is_in_step:
+        if logs and "loss" in logs and self.adapter.in_stage and not self._loss.is_in_step:
             loss, steps = self._loss.take()
             key = self.adapter.reporters.loss_key()
-            self.adapter.stages.log({key: loss}, state.global_step, Rule(Op.SHARE, steps))
+            self.adapter.log({key: loss}, state.global_step, Rule(Op.SHARE, steps))
         # The totals that end `train` are no curves.
-        if logs and "train_loss" not in logs and self.adapter.stages.in_stage and not args.process_index:
+        if logs and "train_loss" not in logs and self.adapter.in_stage and not args.process_index:
             own = {name: v for name, v in logs.items() if name != "loss" and isinstance(v, int | float)}
-            self.adapter.stages.log(own, state.global_step, Rule(Op.SHARE, rank_zero_only=True))
+            self.adapter.log(own, state.global_step, Rule(Op.SHARE, rank_zero_only=True))
 
 
 class TrackmergeEndCallback(_Callback):
@@ -112,4 +112,4 @@ class TrackmergeEndCallback(_Callback):
             callbacks.append(ours)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._adapter.stages.end("finished")
+        self._adapter.end_stage("finished")
