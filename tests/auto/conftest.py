@@ -1,5 +1,6 @@
 import pytest
 
+from tests.integrations.starting import quick
 from tests.support.jobs import Job
 
 
@@ -7,5 +8,5 @@ from tests.support.jobs import Job
 def bare(tmp_path_factory, empty_store):
     """A second job, for the same command without `trackmerge run`."""
     job = Job(tmp_path_factory.mktemp("bare"), empty_store)
-    yield job
+    yield quick(job)
     job.clean_up()

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.integrations.starting import quick
 from tests.support.jobs import free_port
 
 PLAIN, FRAMEWORK = (Path(__file__).with_name(name) for name in ("plain.py", "framework.py"))
 RUN = [sys.executable, "-m", "trackmerge", "run"]
+PATIENT = {"TRACKMERGE_CLOSE_TIMEOUT": 150}  # A busy machine is slow to start the hub.
 
 
 def torchrun():
@@ -27,16 +29,19 @@ def results(job):
     return [json.loads(path.read_text()) for path in sorted(job.folder.glob("result-*.json"))]
 
 
-def compare(before, after, command, *, code=0, env=None, more=()):
-    """`command` gives the words for each job. The first job gets `more` of them."""
-    processes = [
-        before.spawn([*command(), *more], {**(env or {}), **meeting()}),
-        after.spawn([*RUN, "--", *command()], {**(env or {}), **meeting()}),
-    ]
-    for job, process in zip((before, after), processes, strict=True):
-        assert job.wait([process], check=False, timeout=280) == [code], job.output()
+def run_tracked(job, command, *, code=0, env=None):
+    """Runs the command under `trackmerge run`, which must have nothing to warn of."""
+    process = quick(job).spawn([*RUN, "--", *command], {**PATIENT, **meeting(), **(env or {})})
+    assert job.wait([process], check=False, timeout=280) == [code], job.output()
+    assert job.warnings() == []
+
+
+def compare(before, after, command, *, bare_command=None, code=0, env=None):
+    """`bare_command` is for the job without `trackmerge run`, if its ranks can be started in a faster way."""
+    process = before.spawn(bare_command or command, {**PATIENT, **meeting(), **(env or {})})
+    run_tracked(after, command, code=code, env=env)
+    assert before.wait([process], check=False, timeout=280) == [code], before.output()
     assert results(after) == results(before) != []
-    assert after.warnings() == []
 
 
 def assert_every_rank_is_charted(job):

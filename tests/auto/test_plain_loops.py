@@ -4,19 +4,22 @@ import shlex
 import sys
 
 from tests.auto.launching import PLAIN, RUN, assert_every_rank_is_charted, compare, results, torchrun
+from tests.integrations.starting import FORK, quick
 from tests.support import inside, runs
 from tests.support.findings import findings_in
+
+FORKED = [*FORK, "torch._dynamo", PLAIN]
 
 
 def test_a_lone_process_in_a_shell_script_with_workers_and_an_exit_code(bare, job):
     line = shlex.join([sys.executable, str(PLAIN), "--code=3", "--workers=1", "--accumulate=3"])
-    compare(bare, job, lambda: ["sh", "-c", f"{line}; exit $?"], code=3, env={"RANK": "0", "WORLD_SIZE": "1"})
+    compare(bare, job, ["sh", "-c", f"{line}; exit $?"], code=3, env={"RANK": "0", "WORLD_SIZE": "1"})
     assert_every_rank_is_charted(job)
 
 
 def test_torchrun_compiled_with_a_wandb_run_that_opens_late_on_the_last_rank(bare, job):
     flags = ["--model=compiled", "--tracker=wandb", "--opener=-1", "--opens-at=3"]
-    compare(bare, job, lambda: [*torchrun(), PLAIN, *flags])
+    compare(bare, job, [*torchrun(), PLAIN, *flags], bare_command=[*FORKED, *flags])
     assert_every_rank_is_charted(job)
 
     def history(folder, name):
@@ -36,7 +39,7 @@ def test_torchrun_compiled_with_a_wandb_run_that_opens_late_on_the_last_rank(bar
 
 def test_spawn_and_fsdp2_with_an_mlflow_run(bare, job):
     command = [sys.executable, PLAIN, "--spawn", "--model=fsdp2", "--accumulate=2", "--tracker=mlflow"]
-    compare(bare.with_mlflow(), job.with_mlflow(), lambda: command)
+    compare(bare.with_mlflow(), job.with_mlflow(), command)
     assert_every_rank_is_charted(job)
     before, (after, children) = bare.mlflow(), runs.family(job.mlflow_runs())
     assert {key: after.history(key) for key in after.keys} == {
@@ -51,14 +54,14 @@ def test_spawn_and_fsdp2_with_an_mlflow_run(bare, job):
 
 
 def test_a_script_that_calls_wrap_gets_only_that(bare, job):
-    compare(bare, job, lambda: [*torchrun(), PLAIN, "--wrap"])
+    compare(bare, job, [*FORKED, "--wrap"])
     assert not (job.folder / ".trackmerge").exists()
     assert len(list(job.folder.glob("own/*/*/manifest.json"))) == 1
 
 
 def test_a_slow_rank_a_hang_and_a_crash_are_named(job):
     command = [*RUN, "--stall-timeout", "3s", *torchrun(), PLAIN, "--faults", "--steps=40"]
-    process, journal = job.spawn(command), job.folder / ".trackmerge"
+    process, journal = quick(job).spawn(command), job.folder / ".trackmerge"
     inside.until(lambda: any("wait_for_the_test" in finding.text for finding in findings_in(journal)), 200)
     job.tell("go on")
     assert job.wait([process], check=False) == [1]

@@ -6,6 +6,7 @@ import pytest
 
 import trackmerge
 from tests.integrations.reading import theirs
+from tests.integrations.starting import run_forked
 from tests.support import inside, runs
 
 
@@ -82,7 +83,7 @@ def program(rank):
 
 @pytest.fixture(scope="module")
 def found(shared_job):
-    shared_job.with_mlflow().run(program, 2)
+    run_forked(shared_job.with_mlflow(), "accelerate,torch._dynamo,wandb", program)
     return {
         kind: {
             "mlflow": mlflow,
@@ -136,6 +137,6 @@ def test_no_rank_waits_at_exit_for_trackers_that_were_never_started(job):
         if rank:
             tracker.log({"score": 3})
 
-    job.run(program, 2)
+    run_forked(job, "accelerate", program)
     assert "score" in job.command("export")[1]
     assert job.warnings() == []

@@ -1,18 +1,26 @@
 """A real two-rank job loads, evaluates, saves, is killed and resumes. Its account is held to its own clock."""
 
 import collections
+import itertools
 import json
 import time
 
 import pytest
 
 import trackmerge
+from tests.integrations.starting import TRANSFORMERS
 from tests.support import inside
 
 STEPS, EVERY, KILLED_AT = 30, 10, 27
+# `wrap` imports its integration before it reads the clock. That import would count as startup only for the job.
+MODULES = {
+    "plain": "torch._dynamo",
+    "lightning": "lightning,trackmerge.integrations.lightning.logger",
+    "trainer": f"{TRANSFORMERS},trackmerge.integrations.transformers.adapter",
+}
 
 
-def program(rank, loop, attempt, steps, every, killed_at):
+def train(rank, loop, attempt, steps, every, killed_at):
     import contextlib
     import json
     import os
@@ -175,37 +183,65 @@ def program(rank, loop, attempt, steps, every, killed_at):
         trainer.train(f"saved/checkpoint-{resumed}" if resumed else None)
 
 
+def program(_, loop, modules, **sizes):
+    """Imports the framework once, and forks the ranks of both attempts."""
+    import importlib
+
+    from tests.integrations.starting import fork_ranks
+
+    for module in modules.split(","):
+        importlib.import_module(module)
+    for attempt in (1, 2):
+        inside.hear(f"begin-{attempt}", timeout=250)
+        if (rank := fork_ranks(check=attempt == 2)) is not None:
+            train(rank, loop, attempt, **sizes)
+            return
+        inside.tell(f"ended-{attempt}")
+
+
 def by_the_clock(job):
-    seconds = collections.Counter()
+    """The seconds of each part, and the seconds just before and after its spans that the job did not clock.
+
+    Those gaps are the framework's own work and the waits for a core, which the account may count in either neighbour.
+    """
+    seconds, gaps = collections.Counter(), collections.Counter()
     for rank in range(2):
         lives = [
             list(map(json.loads, (job.folder / f"clock-{n}-{rank}").read_text().splitlines())) for n in (1, 2)
         ]
         for attempt, entries in enumerate(lives, 1):
+            spans = []
             for part, step, began, ended in entries:
                 again = attempt == 1 and step >= KILLED_AT // EVERY * EVERY and part in ("data", "compute")
                 seconds["replayed" if again else part] += (ended - began) / 2
+                spans.append(("replayed" if again else part, began, ended))
+            for (earlier, _, ended), (later, began, _) in itertools.pairwise(spans[1:]):
+                gaps.update(dict.fromkeys((earlier, later), max(began - ended, 0) / 2))
             seconds["startup"] += (entries[1][2] - entries[0][2]) / 2
         seconds["downtime"] += (lives[1][0][2] - lives[0][-1][3]) / 2
-    return seconds
+    return seconds, gaps
 
 
-@pytest.mark.parametrize("loop", ["plain", "lightning", "trainer"])
-def test_each_part_is_within_a_tenth_or_half_a_second(job, loop):
+@pytest.mark.parametrize("loop", MODULES)
+def test_each_part_agrees_with_the_jobs_own_clock(job, loop):
     import mlflow
 
     job = job.with_mlflow()
     run = mlflow.MlflowClient(job.env["MLFLOW_TRACKING_URI"]).create_run("0").info.run_id
-    for attempt in (1, 2):
-        sizes = {"steps": STEPS, "every": EVERY, "killed_at": KILLED_AT}
-        job.run(program, 2, check=attempt == 2, env={"RUN": run}, loop=loop, attempt=attempt, **sizes)
-    found, real = json.loads(job.command("summary", "--json")[1]), by_the_clock(job)
-    print(loop, {part: (round(value, 2), round(real[part], 2)) for part, value in found["seconds"].items()})
-    for part in ("startup", "data", "evaluation", "checkpoint", "downtime", "replayed"):
-        assert found["seconds"][part] == pytest.approx(real[part], rel=0.1, abs=0.5), part
-    assert found["seconds"]["compute"] + found["seconds"]["waiting"] == pytest.approx(
-        real["compute"], rel=0.1, abs=0.5
-    )
+    sizes = {"steps": STEPS, "every": EVERY, "killed_at": KILLED_AT}
+    modules = f"{MODULES[loop]},mlflow"
+    processes = job.start(program, env={"RUN": run}, beside=[train], loop=loop, modules=modules, **sizes)
+    job.tell("begin-1")
+    inside.until(lambda: inside.told("ended-1", job.folder) or processes[0].poll(), 200)
+    job.wait([])  # The first attempt's hub outlives its ranks.
+    job.tell("begin-2")
+    job.wait(processes)
+    found, (real, gaps) = json.loads(job.command("summary", "--json")[1]), by_the_clock(job)
+    seconds = found["seconds"] | {"compute": found["seconds"]["compute"] + found["seconds"]["waiting"]}
+    print(loop, {part: [round(each[part], 2) for each in (seconds, real, gaps)] for part in seconds})
+    for part in ("startup", "compute", "data", "evaluation", "checkpoint", "downtime", "replayed"):
+        tolerance = max(0.1 * real[part], 0.5)
+        assert -tolerance <= seconds[part] - real[part] <= max(tolerance, gaps[part]), part
     assert job.mlflow().values("trackmerge/goodput")[-1] == pytest.approx(found["goodput"], abs=0.02)
     if loop == "trainer":
         steps = 1000 / found["step_ms"]["step"]

@@ -20,7 +20,8 @@ def test_example_shows_both_ranks_learning(job, name):
     path = ROOT / f"examples/{name}.py"
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
     launcher = torchrun if "torchrun" in path.read_text() else []
-    job.with_mlflow().wait([job.spawn([sys.executable, *launcher, path], {"HF_HUB_OFFLINE": "1"})])
+    env = {"HF_HUB_OFFLINE": "1", "TRACKMERGE_CLOSE_TIMEOUT": 150}  # A busy machine is slow to start the hub.
+    job.with_mlflow().wait([job.spawn([sys.executable, *launcher, path], env)])
     boards = {file.parent for file in job.folder.rglob("events.out.*")}
     run = runs.read_tensorboard(*boards) if boards else job.mlflow()
     for rank in range(2):

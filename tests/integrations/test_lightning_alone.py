@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 import threading
+import time
 from types import SimpleNamespace
 from unittest import mock
 
@@ -232,6 +233,29 @@ def test_a_rate_allows_for_the_batches_that_lightning_leaves_out(folder):
     run = written(folder)
     steps = dict(run.history("rate/steps_per_second"))
     assert run.history("rate/tokens_per_second") == [(s, pytest.approx(200 * steps[s])) for s in (5, 8, 11)]
+
+
+def test_micro_batches_that_log_do_not_multiply_the_step_rate(folder):
+    class Clocked(lit.Model):
+        def note(self, *_):
+            moments.append(time.time())
+
+        on_train_start = on_before_optimizer_step = on_train_end = note
+
+        def train_dataloader(self):
+            return self._shard(torch.linspace(0, 1, 48), 1)
+
+    moments = []
+    options = {"accumulate_grad_batches": 4, "callbacks": [lit.pl.callbacks.LearningRateMonitor("step")]}
+    lit.trainer(trackmerge.wrap(CSVLogger(".")), max_epochs=1, limit_val_batches=0, **options).fit(
+        Clocked(0.03)
+    )
+    rates = dict(written(folder).history("rate/steps_per_second"))
+    first, last = min(rates), max(rates)
+    assert len(rates) == last - first + 1 >= 10
+    # Step n is logged between moments n and n + 2, and the rates cover the time from step first - 1 to step last.
+    shortest, longest = moments[last] - moments[first + 1], moments[last + 2] - moments[first - 1]
+    assert shortest <= sum(1 / rate for rate in rates.values()) <= longest
 
 
 def test_the_stages_of_a_logger_without_a_run_id_share_a_journal(folder):

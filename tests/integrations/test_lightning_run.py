@@ -3,13 +3,13 @@
 import json
 import os
 import sys
-import time
 
 import pytest
 
 import trackmerge
 from tests.integrations.reading import read_csv
-from tests.support import inside, runs
+from tests.integrations.starting import run_forked
+from tests.support import runs
 from tests.support.jobs import ROOT
 
 
@@ -64,7 +64,7 @@ def program(rank):
 
 @pytest.fixture(scope="module")
 def both(shared_job):
-    shared_job.run(program)
+    run_forked(shared_job, "lightning,wandb", program)
     return [runs.read_wandb(shared_job.folder / kind) for kind in ("plain", "wrapped")]
 
 
@@ -83,28 +83,6 @@ def test_a_key_of_rank_zero_alone_keeps_its_epoch(both):
 def test_only_a_monitored_key_that_differs_between_ranks_gives_a_warning(both, shared_job):
     (warning,) = shared_job.warnings()
     assert "ReduceLROnPlateau monitors 'own'" in warning and "sync_dist=True" in warning
-
-
-def test_micro_batches_that_log_do_not_multiply_the_step_rate(job):
-    def accumulating(rank):
-        from tests.integrations import lit
-
-        class Model(lit.Model):
-            def on_before_optimizer_step(self, optimizer):
-                moments.append(time.time())
-
-            def train_dataloader(self):
-                return self._shard(lit.torch.linspace(0, 1, 48), 1)
-
-        moments, logger = [], trackmerge.wrap(lit.pl.loggers.CSVLogger("."))
-        options = {"accumulate_grad_batches": 4, "callbacks": [lit.pl.callbacks.LearningRateMonitor("step")]}
-        lit.trainer(logger, max_epochs=1, limit_val_batches=0, **options).fit(Model(0.03))
-        inside.tell("rate", (len(moments) - 1) / (moments[-1] - moments[0]))
-
-    job.run(accumulating)
-    rates = read_csv(job.folder / "lightning_logs/version_0/metrics.csv").values("rate/steps_per_second")
-    assert len(rates) >= 10
-    assert len(rates) / sum(1 / rate for rate in rates) == pytest.approx(job.hear("rate"), rel=0.2)
 
 
 def test_the_way_in_from_lightning_cli(job):

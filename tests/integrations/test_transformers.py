@@ -6,6 +6,7 @@ import pytest
 
 import trackmerge
 from tests.integrations.reading import theirs
+from tests.integrations.starting import TRANSFORMERS, run_forked
 from tests.support import inside, runs
 from tests.support.report_page import exported
 
@@ -99,7 +100,7 @@ def program(rank):
 
 @pytest.fixture(scope="module")
 def found(shared_job):
-    shared_job.with_mlflow().run(program, 2, env={"HF_HUB_OFFLINE": "1"})
+    run_forked(shared_job.with_mlflow(), f"{TRANSFORMERS},mlflow,wandb", program, env={"HF_HUB_OFFLINE": "1"})
     return {
         kind: {
             "mlflow": mlflow,

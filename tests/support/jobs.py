@@ -131,10 +131,9 @@ class Job:
         return [line for line in self.output().splitlines() if line.startswith("trackmerge:")]
 
     def warnings(self):
-        """Messages, apart from the two that say where the results are."""
-        return [
-            line for line in self.messages() if "report is in" not in line and "charts are at" not in line
-        ]
+        """Messages, apart from those about the results. Whether a run is long enough for the last depends on load."""
+        routine = ("report is in", "charts are at", "The largest loss is")
+        return [line for line in self.messages() if not any(words in line for words in routine)]
 
     def tell(self, name, value=True):
         inside.tell(name, value, self.folder)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Attacher:
-    """Each public method is an event that `sitecustomize` passes on. It takes any error, through `give_up` too."""
+    """Each public method is an event from `sitecustomize`, which catches its errors. Others go to `give_up`."""
 
     def __init__(self, runs: list[Any], give_up: Callable[[Exception], None]) -> None:
         self._config = Config() if claims.claimed else configure({})

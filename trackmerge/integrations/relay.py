@@ -62,8 +62,8 @@ def try_lock(lock: threading.RLock, timeout: float) -> Iterator[bool]:
 class Relay(RunHandle):
     """Calls `write` for each row and `save` after each batch, holding `lock`.
 
-    `beneath` is the run under a subclass of a stock logger, or under one that shows a W&B run. It takes the
-    samples, which have no place on the step axis, and the findings.
+    `beneath` is the tracker's run that the logger writes to, if that is known: the logger is a subclass of a stock
+    one, or exposes a W&B run. That run gets the findings and the samples, which have no step, directly.
     """
 
     def __init__(

@@ -68,6 +68,10 @@ class Adapter:
         """Whether a session may start outside a stage. Until then, what is logged waits in the buffer."""
         return True
 
+    def has_trained(self) -> bool:
+        """Whether the journal is worth keeping if the tracker stands down."""
+        return self.context.activity.progressed is not None
+
     def before_close(self) -> None:
         """Called before a session sends its last values."""
 
@@ -146,9 +150,6 @@ class Adapter:
         if self.has_trained():
             self.close()
         self.tracker._discard()
-
-    def has_trained(self) -> bool:
-        return self.context.activity.progressed is not None
 
     def note_handed_on(self) -> None:
         """The adapter is being pickled, so this process may be only the launcher of the ranks."""

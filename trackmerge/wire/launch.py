@@ -47,7 +47,7 @@ class Launch(msgspec.Struct):
 
 
 class Life(msgspec.Struct):
-    """How far a hub has got. It writes one line to its stdin, which is a socket, at each change.
+    """A hub's status. At each change the hub writes it as one line to its stdin, which is a socket.
 
     The exit code would not do: where SIGCHLD is ignored, or another thread reaps children, it always reads 0.
     """

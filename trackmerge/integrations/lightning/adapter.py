@@ -25,7 +25,7 @@ living: weakref.WeakValueDictionary[str, LoggerAdapter] = weakref.WeakValueDicti
 
 
 class LoggerAdapter(Adapter):
-    """Follows whichever Trainer or Fabric uses the logger. It travels with the logger into spawned ranks."""
+    """Follows whichever Trainer or Fabric uses the logger. It is pickled with the logger for spawned ranks."""
 
     def __init__(
         self, logger: Any, config: Config, name: str | None = None, token: str | None = None
@@ -40,6 +40,7 @@ class LoggerAdapter(Adapter):
         living[self.token] = self
 
     def enter(self, trainer: Any) -> None:
+        """Begins the Trainer's stage, unless it has begun already."""
         if self._trainer is not trainer or not self.is_open:
             self.begin_stage(Identity(trainer.global_rank, trainer.world_size), self._current_step)
             self._trainer, self.earlier_rules = trainer, {}
@@ -54,6 +55,7 @@ class LoggerAdapter(Adapter):
         return super().merges()
 
     def expect_trainer(self) -> None:
+        """A Trainer has been made, which may launch ranks from this process."""
         if not self._expects_ranks:
             self._expects_trainer = True
             self._stop_logging_alone()
@@ -79,9 +81,8 @@ class LoggerAdapter(Adapter):
             and len(rules) > 1
             and all(rules[key].rank_zero_only for key in rules if key != "epoch")
         ):
-            rules["epoch"] = Rule(
-                Op.SAME, rank_zero_only=True
-            )  # The other ranks may not make this call at all.
+            # The other ranks may not make this call at all.
+            rules["epoch"] = Rule(Op.SAME, rank_zero_only=True)
         calls: dict[Rule, dict[str, Any]] = defaultdict(dict)
         for key, value in numbers.items():
             calls[rules[key]][name(key)] = value
@@ -127,7 +128,7 @@ class LoggerAdapter(Adapter):
         return private.logging_step(trainer) if trainer else None
 
     def _is_launcher(self) -> bool:
-        """A rank spawns processes too, for its DataLoader."""
+        """Whether this process may start ranks. One that is a rank already spawns only DataLoader workers."""
         return not (self.in_stage or self.config.disabled or identity.current())
 
     def _stop_logging_alone(self) -> None:

@@ -32,6 +32,7 @@ def for_fabric() -> list[Any]:
 
 
 def attach_late(model: Any, adapter: LoggerAdapter) -> None:
+    """Adds our callback to a running Trainer that got its wrapped logger after it was made."""
     try:
         trainer = model.trainer
         if trainer.state.status != "running" or adapter not in _adapters(trainer):
