@@ -13,6 +13,7 @@ import click
 import msgspec
 
 from trackmerge.backends import registry
+from trackmerge.backends.optional import DoctorCheck
 from trackmerge.cli._extras import advice
 from trackmerge.model.config import Config
 from trackmerge.model.records import Row
@@ -20,8 +21,7 @@ from trackmerge.model.redaction import brief
 from trackmerge.probes import GIB, cuda
 from trackmerge.probes.gpu import GpuProbe
 from trackmerge.rank import identity
-from trackmerge.tracker.facade import Tracker
-from trackmerge.tracker.lifecycle import Lifecycle
+from trackmerge.tracker.tracker import Tracker
 
 _LEAST_FREE = 100 * 2**20
 
@@ -67,7 +67,7 @@ def reach_hub(config: Config) -> set[int]:
             "quiet": True,
         }
         try:
-            with Tracker(Lifecycle(arrivals, msgspec.structs.replace(config, **changes))) as tracker:
+            with Tracker(arrivals, msgspec.structs.replace(config, **changes)) as tracker:
                 tracker.log({f"doctor/{identity.settled().rank}": 1})
         except ValueError as error:
             raise click.ClickException(str(error).removeprefix("trackmerge: ")) from None
@@ -95,7 +95,8 @@ def journal(config: Config) -> Verdict:
 
 
 def trackers() -> Iterator[Verdict]:
-    configured = [backend for backend in registry.BACKENDS if backend.is_configured()]
+    checkable = [backend for backend in registry.BACKENDS if isinstance(backend, DoctorCheck)]
+    configured = [backend for backend in checkable if backend.is_configured()]
     if not configured:
         yield Verdict(
             True, "no tracker is checked, because no MLFLOW_TRACKING_URI or WANDB_* variable names one"

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from trackmerge.backends import registry
-from trackmerge.backends.base import Framework
 from trackmerge.backends.handle import FrameworkCall, RunHandle
-from trackmerge.integrations.relay import Relay, defining_class, split, turn
+from trackmerge.backends.optional import Framework
+from trackmerge.integrations import loggers
+from trackmerge.integrations.relay import Relay, defining_class, split, try_lock
 from trackmerge.model.config import Config
 from trackmerge.rank.identity import Identity
 from trackmerge.timing.parts import CHECKPOINT
-from trackmerge.tracker.facade import Tracker
-from trackmerge.tracker.stages import Adapter, Rule
+from trackmerge.tracker.adapter import Adapter, Rule
+from trackmerge.tracker.tracker import Tracker
 
-_PATIENCE = 5.0
+_LOCK_TIMEOUT = 5.0
 
 
 def wrap_accelerator(accelerator: Any, config: Config) -> Tracker:
@@ -71,7 +71,7 @@ class AcceleratorAdapter(Adapter):
         return None if self._who.rank else self._accelerator
 
     def stand_down(self) -> None:
-        self.stages.stand_down()
+        super().stand_down()
         for name, method in list(vars(self._accelerator).items()):
             if isinstance(method, _Replacement):
                 delattr(self._accelerator, name)
@@ -82,15 +82,15 @@ class AcceleratorAdapter(Adapter):
         return own
 
     def _log(self, values: Mapping[str, Any], step: int | None = None, log_kwargs: Any = None) -> None:
-        if self.stages.can_place(step) and self.stages.merges():
+        if self.accepts_step(step) and self.merges():
             numbers, values = split(values)
             # Each tracker shows a nested dict in its own way, so it goes to them as well.
             nested = {key: _numbers_in(value) for key, value in values.items() if isinstance(value, Mapping)}
-            axes = self.stages.observe(FrameworkCall(numbers, step, bool(values), log_kwargs))
-            self.stages.log({**numbers, **nested}, step, Rule(), axes)
+            axes = self.observe(FrameworkCall(numbers, step, bool(values), log_kwargs))
+            self.log({**numbers, **nested}, step, Rule(), axes)
             if not values:
                 return
-        with turn(self._trackers_lock, _PATIENCE):
+        with try_lock(self._trackers_lock, _LOCK_TIMEOUT):
             self._own_log(values, step=step, log_kwargs=log_kwargs or {})
 
     def _prepare(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -99,30 +99,30 @@ class AcceleratorAdapter(Adapter):
         return prepared
 
     def _save(self, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with self.stages.pause(CHECKPOINT):
+        with self.pause(CHECKPOINT):
             return own(*args, **kwargs)
 
     def _time_trainable(self, things: Iterable[Any]) -> None:
         for thing in things:
             if isinstance(thing, torch.nn.Module) and any(p.requires_grad for p in thing.parameters()):
-                self.stages.time(thing)
+                self.time(thing)
 
     def _init_trackers(self, *args: Any, **kwargs: Any) -> None:
         if self._has_trackers:
-            self.stages.end("finished")  # The next run of a sweep, whose values must not go to the last one.
+            self.end_stage("finished")  # The next run of a sweep, whose values must not go to the last one.
         self._own_init_trackers(*args, **kwargs)
         self._has_trackers = True
         self._begin_if_ready()
 
     def _end_training(self) -> None:
-        self.stages.close("finished")
+        self.close()
         self._own_end_training()
 
     def _begin_if_ready(self) -> None:
         if self.can_bind(closing=False):
-            self.stages.begin(self._who)
+            self.begin_stage(self._who)
         else:
-            self.stages.close_at_exit()  # `init_trackers` may never come.
+            self.close_at_exit()  # `init_trackers` may never come.
 
     def can_bind(self, *, closing: bool) -> bool:
         """Rank 0 waits for `init_trackers`. The others cannot, because many scripts call it on rank 0 alone."""
@@ -134,7 +134,7 @@ class AcceleratorAdapter(Adapter):
 
     def _run_of(self, tracker: Any) -> RunHandle:
         beneath = _beneath(tracker, self.config)
-        if beneath and registry.backend_of_class(defining_class(tracker, "log")):
+        if beneath and loggers.backend_of_class(defining_class(tracker, "log")):
             return beneath
 
         def write(values: dict[str, float], step: int) -> None:
@@ -151,6 +151,6 @@ def _numbers_in(values: Mapping[Any, Any]) -> dict[str, Any]:
 def _beneath(tracker: Any, config: Config) -> RunHandle | None:
     stock = {kind.__name__ for kind in type(tracker).__mro__ if kind.__module__.startswith("accelerate.")}
     if stock - {"GeneralTracker"}:
-        return registry.run_under(tracker, Framework(config))
+        return loggers.run_under(tracker, Framework(config))
     # The custom tracker in Accelerate's guide shows no run, but has its library's name.
-    return registry.run_shown_by(tracker, "tracker", Framework(config), tracker.name)
+    return loggers.run_shown_by(tracker, "tracker", Framework(config), tracker.name)

@@ -24,7 +24,7 @@ from trackmerge.model.records import DeliveryStatus, Outcome, Page
 from trackmerge.publish.feed import HUB, Feed
 from trackmerge.publish.forwarder import Forwarder
 from trackmerge.publish.memory import WriterMemory
-from trackmerge.wire.launch import python_command
+from trackmerge.wire.interpreter import python_command
 
 logger = logging.getLogger(__name__)
 
