@@ -6,6 +6,8 @@ import signal
 import trackmerge
 from tests.support import inside
 from tests.support.jobs import ROOT
+from trackmerge.journal.attempt import Attempt
+from trackmerge.publish.resend import has_unsent
 
 # Every process of the job runs this as it starts.
 ENTRY = """
@@ -34,11 +36,7 @@ def test_a_new_backend_is_written_from_the_hub_survives_its_death_and_is_complet
         return job.sink("toy/run.jsonl").values("writer")[-1]
 
     def cursor_is_saved():
-        from trackmerge.publish.resend import has_unsent
-from trackmerge.journal.attempt import Attempt
-
-        attempt = Attempt(job.journal() / "1")
-        return not has_unsent(attempt, 0)
+        return not has_unsent(Attempt(job.journal() / "1"), 0)
 
     for folder in ("site", "toy"):
         (job.folder / folder).mkdir()

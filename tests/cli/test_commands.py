@@ -5,6 +5,7 @@ import io
 import math
 import os
 import re
+import subprocess
 import sys
 
 import numpy as np
@@ -142,3 +143,18 @@ def test_export_writes_any_key_whatever_the_locale(tmp_path):
     run = Journal(tmp_path / "run", 1).log("损失", [1]).close()
     result = CliRunner(charset="ascii").invoke(main, ["export", str(run)], catch_exceptions=False)
     assert "损失" in result.stdout_bytes.decode()
+
+
+def test_a_control_code_in_a_key_reaches_no_terminal_and_stays_in_a_file(tmp_path):
+    name = "a\x1b[2J\x9b\x07b"
+    run = Journal(tmp_path / "run", 1).log(name, [1]).close()
+    words = [sys.executable, "-m", "trackmerge", "export", str(run)]
+    piped = subprocess.run(words, stdout=subprocess.PIPE, check=True, timeout=100).stdout
+    ours, theirs = os.openpty()
+    with open(ours, "rb", buffering=0) as screen, open(theirs, "wb") as terminal:
+        subprocess.run(words, stdout=terminal, check=True, timeout=100)
+        shown = screen.read(4096)
+    for output in (piped, shown):
+        assert rb"a\x1b[2J\x9b\x07b" in output and b"\x1b" not in output
+    CliRunner().invoke(main, ["export", str(run), "-o", str(tmp_path / "all.csv")], catch_exceptions=False)
+    assert name in (tmp_path / "all.csv").read_text()

@@ -1,12 +1,15 @@
 """A real `mlflow server` behind a proxy that injects faults."""
 
+import contextlib
 import json
+import subprocess
 import time
 
 import pytest
 
 import trackmerge
 from tests.support import inside, runs
+from tests.support.commands import command
 from tests.support.servers import FaultyProxy, start_mlflow_server
 
 
@@ -133,3 +136,30 @@ def test_a_journal_replays_into_a_new_run_of_either_tracker(job):
     assert job.mlflow().info.status == "FINISHED"
     code, output = job.command("sync", "nowhere", check=False)
     assert (code, len(output.splitlines())) == (1, 1)
+
+
+def test_the_hub_goes_on_after_close_while_a_slow_tracker_takes_values(job, shared_job, proxy):
+    def program(rank):
+        with trackmerge.wrap(inside.open_mlflow, close_timeout=3) as tracker:
+            inside.tell("run", tracker.target.info.run_id)
+            tracker.log({"warm": 1})
+            tracker.flush()
+            inside.hear("go")
+            for step in range(100):
+                tracker.log({f"k{index}": step for index in range(50)}, step=step)
+
+    def slowly(path, body):
+        """Until the job's process has exited, a batch takes a second, or less if the exit comes first."""
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(1 if "log-batch" in path else 0)
+
+    (process,) = job.start(program)
+    inside.until(lambda: "warm" in read(job, shared_job).keys)
+    proxy.fault = slowly
+    job.tell("go")
+    job.wait([process])
+    run = read(job, shared_job)
+    assert all(run.history(f"k{index}") == [(step, step) for step in range(100)] for index in range(50))
+    assert run.info.status == "FINISHED" and "can be deleted" in command("list", job.journal())
+    (warning,) = job.warnings()
+    assert "the hub goes on sending" in warning

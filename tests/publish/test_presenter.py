@@ -6,8 +6,10 @@ import time
 
 import pytest
 
+from tests.support import runs
 from tests.support.inside import until
 from tests.support.journals import Journal
+from tests.support.long_run import LongRun
 from trackmerge.backends.mlflow.backend import address_of
 from trackmerge.backends.mlflow.writer import MlflowWriter
 from trackmerge.journal.attempt import Cursor
@@ -126,3 +128,19 @@ def test_a_report_that_cannot_be_written_costs_one_warning_and_not_the_view(hub)
     assert (
         "Charts of all ranks" in hub.client.get_run(hub.writer.address.run).data.tags["mlflow.note.content"]
     )
+
+
+def test_the_figures_that_a_tracker_gets_are_of_the_whole_run_when_the_journal_is_folded(
+    hub, tmp_path, store
+):
+    job = LongRun(tmp_path / "long", ranks=2, sinks=[hub.writer.address], max_journal_size=100_000)
+    job.train(300)
+    job.close()
+    assert job.pipeline.records.appended_bytes > 3 * job.size()
+    job.attempt.save_cursor(0, Cursor(job.pipeline.records.end))
+    hub.presenter = presenter.Presenter(job.attempt, job.manifest, job.pipeline.upkeep, [hub.writer])
+    hub.finish()
+    (run,) = runs.read_mlflow(store)
+    assert run.values("trackmerge/wall_seconds") == [pytest.approx(300)]
+    assert run.values("trackmerge/data_percent") == [pytest.approx(job.ledger()["data"] / 3, rel=0.01)]
+    assert run.values("trackmerge/goodput") == [pytest.approx(1, rel=0.01)]

@@ -11,23 +11,23 @@ from typing import Generic, TypeVar
 from trackmerge.backends.writer import Fault, Writer
 from trackmerge.model.records import Finding, Outcome, Scope, Series, SeriesRow
 
-Share = TypeVar("Share", bound=Hashable)
+Run = TypeVar("Run", bound=Hashable)
 
 
-class Dealer(Generic[Share]):
+class RowSplitter(Generic[Run]):
     """Divides rows among several runs. When one fails and the rows come again, the others get no value twice."""
 
     def __init__(
-        self, share_of: Callable[[Series], Share], write: Callable[[Share, list[SeriesRow]], None]
+        self, run_of: Callable[[Series], Run], write: Callable[[Run, list[SeriesRow]], None]
     ) -> None:
-        self._share_of, self._write = share_of, write
+        self._run_of, self._write = run_of, write
         self._written: set[tuple[Series, int | None, float]] = set()  # Of the calls that have failed.
 
-    def deal(self, rows: list[SeriesRow]) -> None:
+    def write(self, rows: list[SeriesRow]) -> None:
         done: list[SeriesRow] = []
         try:
-            for share, own in self._divide(rows).items():
-                self._write(share, own)
+            for run, own in self._divide(rows).items():
+                self._write(run, own)
                 done += own
         except Exception:
             self._written.update((series, row.step, row.time) for row in done for series in row.values)
@@ -35,15 +35,15 @@ class Dealer(Generic[Share]):
         if self._written:
             self._written -= {(series, row.step, row.time) for row in rows for series in row.values}
 
-    def _divide(self, rows: list[SeriesRow]) -> dict[Share, list[SeriesRow]]:
-        divided: dict[Share, list[SeriesRow]] = {}
+    def _divide(self, rows: list[SeriesRow]) -> dict[Run, list[SeriesRow]]:
+        divided: dict[Run, list[SeriesRow]] = {}
         for row in rows:
-            parts: dict[Share, dict[Series, float]] = {}
+            parts: dict[Run, dict[Series, float]] = {}
             for series, value in row.values.items():
                 if not self._written or (series, row.step, row.time) not in self._written:
-                    parts.setdefault(self._share_of(series), {})[series] = value
-            for share, values in parts.items():
-                divided.setdefault(share, []).append(SeriesRow(row.step, row.time, values, row.axes))
+                    parts.setdefault(self._run_of(series), {})[series] = value
+            for run, values in parts.items():
+                divided.setdefault(run, []).append(SeriesRow(row.step, row.time, values, row.axes))
         return divided
 
 
@@ -54,7 +54,7 @@ class SplitWriter(Writer):
         super().__init__(own.address)
         self._own, self._beside = own, beside
         self._latest = own  # The one that an error comes from.
-        self._dealer = Dealer(self._writer_of, self._write)
+        self._splitter = RowSplitter(self._writer_of, self._write)
 
     @property
     def parts(self) -> tuple[Writer, ...]:
@@ -71,7 +71,7 @@ class SplitWriter(Writer):
         self._beside.prepare()
 
     def write(self, rows: list[SeriesRow]) -> None:
-        self._dealer.deal(rows)
+        self._splitter.write(rows)
 
     def take_refused(self) -> int:
         return self._own.take_refused() + self._beside.take_refused()

@@ -22,7 +22,7 @@ def _duration(context: click.Context, option: click.Parameter, text: str | None)
     from trackmerge import settings
 
     with contextlib.suppress(ValueError):
-        if (seconds := settings._seconds(text)) > 0:
+        if (seconds := settings.seconds(text)) > 0:
             return seconds
     raise click.BadParameter(
         f"{text!r} is not a duration above zero. Give one such as 90s, 30min, 12h or 2d."

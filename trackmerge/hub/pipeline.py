@@ -166,9 +166,8 @@ class Pipeline:
             self.unmerged = self.merger.unmerged()
         self._review(closing=True)
         self._report_gaps()
-        if (
-            self.merger.idle and not self.journal.given_up
-        ):  # The frames go, so that their records can be folded.
+        if self.merger.idle and not self.journal.given_up:
+            # The frames go, so that their records can be folded.
             self._rotate(self._now, settled=self._now + 1)
             self.upkeep.needed_from = self.journal.frames.replayed_from
 

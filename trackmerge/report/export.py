@@ -141,7 +141,7 @@ class Export:
 
 
 def _escaper(file: TextIO) -> Callable[[str], str]:
-    """A file gets the names as they are. A pipe may end at a terminal, as with `| head`, so it gets no control codes."""
+    """A file gets the exact names. A pipe may end at a terminal, as with `| head`, so it gets no control codes."""
     if file.isatty():
         return printable
     unsafe = r"\x00" if file.seekable() else r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]"

@@ -116,7 +116,7 @@ def _notes(contents: RunContents, left_out: int) -> list[str]:
     notes = gaps(contents.attempts) + folded_notes(contents.attempts)
     if left_out:
         notes.append(
-            f"{left_out:,} more keys did not fit in this report. `trackmerge export` has what the journal holds of them."
+            f"{left_out:,} more keys did not fit in this report. `trackmerge export` has the journal's values of them."
         )
     if len(contents.findings) > _MAX_FINDINGS:
         notes.append(f"These are the first {_MAX_FINDINGS} of {len(contents.findings):,} findings.")

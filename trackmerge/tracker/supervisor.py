@@ -128,7 +128,9 @@ class HubSupervisor:
         self.media.close(max(deadline - time.monotonic(), 0))
         self._stop.set()
         self._thread.join(_EXIT_GRACE)
-        if not self.hub.stop(_EXIT_GRACE):
+        if progress.continuing:
+            self.hub.leave()
+        elif not self.hub.stop(_EXIT_GRACE):
             logger.warning(
                 "trackmerge: the hub did not finish within the close timeout, so values may be unsent. "
                 "Send what reached it with: trackmerge sync %s",

@@ -168,6 +168,13 @@ class HubProcess:
                 child.process.wait(1)
         return (child.life() or Life()).finished or self.abandoned
 
+    def leave(self) -> None:
+        """Lets the hub finish by itself. A thread reaps it, if this process lives that long."""
+        self.forget()
+        if child := self._child:
+            with contextlib.suppress(RuntimeError):  # No thread starts while the interpreter exits.
+                threading.Thread(target=child.process.wait, name="trackmerge-reaper", daemon=True).start()
+
     def forget(self) -> None:
         """Closes this process's copy of the listening socket."""
         self._listener.close()

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from trackmerge.backends.beside import Dealer
+from trackmerge.backends.beside import RowSplitter
 from trackmerge.backends.mlflow.limits import names_allowed_in_child
 from trackmerge.backends.mlflow.writer import STATUS, MlflowWriter
 from trackmerge.backends.writer import Fault, Writer
@@ -42,7 +42,7 @@ class Children(Writer):
         self.parent, self._by_rank, self._live = parent, world_size <= MAX_LINES, live
         self._writers: dict[str, _ChildWriter] = {}
         self._found: dict[str, Any] | None = None
-        self._dealer = Dealer(self._child_of, self._write)
+        self._splitter = RowSplitter(self._child_of, self._write)
         self._latest = parent  # The writer that an error comes from.
         self._passed_over = 0
         self._lock, self._once = threading.Lock(), Once()
@@ -54,7 +54,7 @@ class Children(Writer):
         return self.holder(series).name(series)
 
     def write(self, rows: list[SeriesRow]) -> None:
-        self._dealer.deal(rows)
+        self._splitter.write(rows)
 
     def take_refused(self) -> int:
         count, self._passed_over = self._passed_over, 0
