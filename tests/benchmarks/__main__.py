@@ -17,6 +17,7 @@ RUNS = {
     "stragglers": [[]],
     "report_size": [[]],
     "summary": [[]],
+    "retention": [[]],
     "gpu": [[]],
 }
 

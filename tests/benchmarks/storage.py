@@ -1,7 +1,7 @@
 """What a job adds to each tracker and to the journal in a day, and what that does to MLflow's `log_model`.
 
 The job has 8 GPUs and logs 20 keys at one step a second, with its phases timed and default settings. Sizes on disk
-are scaled up from two minutes of it. The counts come from the real budgets, driven through two whole days.
+are scaled up from two minutes of it. The counts come from the real thinner, driven through two whole days.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-from trackmerge.merge.rationing import DAY, Rationer
 
 from tests.support import inside
 from tests.support.simulation import EPOCH, Simulation
@@ -25,11 +24,12 @@ from trackmerge.backends.wandb.handle import WandbHandle
 from trackmerge.backends.wandb.writer import WandbWriter
 from trackmerge.backends.writer import step_or_sample_number
 from trackmerge.model import keys
-from trackmerge.model.config import Config
-from trackmerge.model.manifest import Ration, Volume
-from trackmerge.model.records import SeriesRow
+from trackmerge.model.manifest import Volume
+from trackmerge.model.records import Points, Record
 from trackmerge.probes import stat
 from trackmerge.probes.nvidia import fields
+from trackmerge.publish.router import Router
+from trackmerge.publish.thinner import DAY
 
 RANKS, KEYS = 8, 20
 PHASES = [keys.phase_key(name) for name in ("data", "forward", "backward", "sync", "optimizer", "step")]
@@ -39,53 +39,53 @@ STATS = [
     *(stat(f"process/{name}", adds_up=True) for name in ("cpu_percent", "memory_gib")),
 ]
 HOST = [stat(f"host/stat_{index}", adds_up=True) for index in range(7)]
-WARM_UP, MEASURED = 240, 120
+WARM_UP, MEASURED, SECONDS_PER_RECORD = 240, 120, 10
 # MLflow's own monitor, for 8 GPUs: 8 host values and 5 for each card, every 10 s.
 MONITORED, MONITOR_INTERVAL = 8 + 5 * RANKS, 10
 
 
 def simulate(folder):
-    """The rows of each second as the budget per minute lets them through, and the journal's growth after warm-up."""
+    """The job's manifest, the records of each second, and the journal's growth after warm-up."""
     job, dice, seconds = Simulation(folder, RANKS), np.random.default_rng(0), []
+    log = job.pipeline.records
     for second in range(WARM_UP + MEASURED):
-        start = job.attempt.size()
+        position, size = log.end, log.appended_bytes
         for rank in job.ranks:
             rank.log({f"train/k{index}": dice.random() for index in range(KEYS)}, second)
             rank.recorder.record_times({key: dice.random() for key in PHASES}, second, None)
             rank.sample({key: dice.random() for key in STATS + HOST * (rank.number == 0)})
         job.advance(1)
-        rows = [row for entry in job.attempt.entries(start, points=False) for row in entry.series_rows]
-        seconds.append((rows, job.attempt.size() - start))
-    return [rows for rows, _ in seconds], sum(size for _, size in seconds[WARM_UP:])
+        seconds.append((list(log.records(position)), log.appended_bytes - size))
+    return job.manifest, [records for records, _ in seconds], sum(size for _, size in seconds[WARM_UP:])
 
 
-def rows_at(seconds, now):
-    """Past warm-up the rate is steady, so the measured seconds repeat."""
-    index = now if now < WARM_UP else WARM_UP + (now - WARM_UP) % MEASURED
-    shift = now - index
-    return [
-        SeriesRow(None if row.step is None else row.step + shift, row.time + shift, row.values)
-        for row in seconds[index]
-    ]
+def records_of(seconds):
+    """Yields the second and the record of each `SECONDS_PER_RECORD`, without end. Past warm-up the seconds repeat."""
+    for now in itertools.count(0, SECONDS_PER_RECORD):
+        index = now if now < WARM_UP else WARM_UP + (now - WARM_UP) % MEASURED
+        own = [record.points for each in seconds[index : index + SECONDS_PER_RECORD] for record in each]
+        points, shift = Points.joined([each for each in own if len(each.table)]), now - index
+        table, sampled = points.table, points.where_key(lambda key: key.sampled)
+        table["time"] += shift
+        for column in ("slot", "step"):
+            table[column] += np.where(sampled, 1000 * shift, shift)
+        yield now, Record(EPOCH + now, points=points)
 
 
-def days(seconds, count):
-    """Yields each day's rows for MLflow."""
-    rationer = Rationer(Volume.of(Config()), Ration(), 0.0)
-    for day in range(count):
-        sent = []
-        for now in range(int(day * DAY), int((day + 1) * DAY)):
-            rows = rows_at(seconds, now)
-            # The job may end on any day, and then its open windows go out too.
-            taken = rationer.take(rows, now, closing=now == count * DAY - 1)
-            sent += rows if taken is None else taken
-        yield sent
+def days(manifest, seconds, count):
+    """Each day's rows for MLflow, and the second in which its allowance first left out a value."""
+    router, sent, whole_until = Router(manifest, Volume.of(manifest.config)), [[] for _ in range(count)], 0
+    for now, record in itertools.takewhile(lambda each: each[0] < count * DAY, records_of(seconds)):
+        sent[int(now // DAY)] += router.rows(record)
+        whole_until = whole_until if router.state.thinners[1].thinned else now
+    return sent, whole_until
 
 
-def full_resolution(seconds):
-    """How many seconds pass before the allowance first thins a row."""
-    rationer = Rationer(Volume.of(Config()), Ration(), 0.0)
-    return next(now for now in itertools.count() if rationer.take(rows_at(seconds, now), now) is not None)
+def measured_rows(manifest, seconds):
+    """What the budget per minute lets through after warm-up."""
+    router = Router(manifest, None)
+    by_second = [[row for record in records for row in router.rows(record)] for records in seconds]
+    return [row for rows in by_second[WARM_UP:] for row in rows]
 
 
 def added(rows):
@@ -156,20 +156,20 @@ def main():
     os.environ.update(inside.ENVIRONMENT)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        seconds, journal = simulate(folder)
-        measured = [row for rows in seconds[WARM_UP:] for row in rows]
+        manifest, seconds, journal = simulate(folder)
+        measured = measured_rows(manifest, seconds)
         values = sum(len(row.values) for row in measured)
         in_mlflow, in_wandb = sizes_of(measured, folder)
-        first, second = days(seconds, 2)
+        (first, second), whole_until = days(manifest, seconds, 2)
         scale = DAY / MEASURED / 1e9
         figures = {
             "mlflow_added_values_first_day": added(first),
             "mlflow_added_values_next_day": added(second),
             "mlflow_added_gb_first_day": round(added(first) * in_mlflow / values / 1e9, 2),
             "mlflow_users_gb_a_day": round(KEYS * DAY * in_mlflow / values / 1e9, 2),
-            "mlflow_full_resolution_minutes": round(full_resolution(seconds) / 60),
+            "mlflow_full_resolution_minutes": round(whole_until / 60),
             "values_millions_a_day": round(values * scale * 1e3, 1),
-            "mlflow_sqlite_gb_a_day_unrationed": round(in_mlflow * scale, 2),
+            "mlflow_sqlite_gb_a_day_unthinned": round(in_mlflow * scale, 2),
             "wandb_file_gb_a_day": round(in_wandb * scale, 2),
             "journal_gb_a_day": round(journal * scale, 2),
             **(log_model_times(first, folder) if arguments.log_model else {}),

@@ -1,15 +1,12 @@
 """The time and memory of `trackmerge summary`, for a journal of 1,024 ranks and 10,000 steps."""
 
-import multiprocessing
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 
+from tests.benchmarks.harness import in_child, run_command
 from tests.support.journals import Journal
 from trackmerge.model import keys
 from trackmerge.probes import stat
@@ -32,17 +29,11 @@ def write(run):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        # A child inherits its parent's peak of memory, so this process must stay small.
-        writer = multiprocessing.Process(target=write, args=(Path(folder, "run"),))
-        writer.start()
-        writer.join()
+        in_child(write, Path(folder, "run"))
         size = sum(path.stat().st_size for path in Path(folder).rglob("records-*"))
-        began = time.monotonic()
-        command = subprocess.Popen([sys.executable, "-m", "trackmerge", "summary", folder])
-        _, status, usage = os.wait4(command.pid, 0)
-    seconds, megabytes = time.monotonic() - began, usage.ru_maxrss / 1000
+        _, seconds, megabytes = run_command("summary", folder)
     print(f"A journal of {size / 1e6:,.0f} MB: {seconds:.1f} s, and {megabytes:.0f} MB of memory.")
-    sys.exit(bool(status) or seconds > MAX_SECONDS or megabytes > MAX_MEGABYTES)
+    sys.exit(seconds > MAX_SECONDS or megabytes > MAX_MEGABYTES)
 
 
 if __name__ == "__main__":

@@ -53,6 +53,7 @@ class Hub:
         self._refusals = Once(_MAX_REFUSALS_SAID)
         self._now = self._status_saved = 0.0
         self._manifest_saved = False
+        self._draining: Draining | None = None  # The latest.
         self._patiently(self._introduce)
         self._pipeline = self._patiently(lambda: Pipeline(attempt, self._manifest, clock, self._now))
         self._save_status()
@@ -73,7 +74,6 @@ class Hub:
         # Much of a turn's work is for each rank, whether or not it has sent anything since.
         self._turn = min(max(_TICK, self._manifest.world_size / 8_192), _LONGEST_TICK)
         self._routes: dict[int, bytes] = {}
-        self._draining: Draining | None = None  # The latest.
         self._orphaned = self._told_done = False
         self._clock_read = self._clock.monotonic()
 
