@@ -1,6 +1,5 @@
 import pytest
 
-from tests.integrations.starting import quick
 from tests.support.jobs import Job
 
 
@@ -8,5 +7,5 @@ from tests.support.jobs import Job
 def bare(tmp_path_factory, empty_store):
     """A second job, for the same command without `trackmerge run`."""
     job = Job(tmp_path_factory.mktemp("bare"), empty_store)
-    yield quick(job)
+    yield job
     job.clean_up()

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.integrations.starting import quick
 from tests.support.jobs import free_port
 
 PLAIN, FRAMEWORK = (Path(__file__).with_name(name) for name in ("plain.py", "framework.py"))
@@ -31,7 +30,7 @@ def results(job):
 
 def run_tracked(job, command, *, code=0, env=None):
     """Runs the command under `trackmerge run`, which must have nothing to warn of."""
-    process = quick(job).spawn([*RUN, "--", *command], {**PATIENT, **meeting(), **(env or {})})
+    process = job.spawn([*RUN, "--", *command], {**PATIENT, **meeting(), **(env or {})})
     assert job.wait([process], check=False, timeout=280) == [code], job.output()
     assert job.warnings() == []
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tests.auto.launching import FRAMEWORK, PATIENT, results, run_tracked
-from tests.integrations.starting import FORK, TRANSFORMERS, quick
+from tests.integrations.starting import FORK, TRANSFORMERS
 from tests.support.jobs import Job, free_port
 
 
@@ -54,7 +54,7 @@ def wrapped(shared_job, empty_store):
     for job in jobs.values():
         job.folder.mkdir()
         job.with_mlflow()
-    quick(shared_job).run(with_the_one_line, env=PATIENT, script=str(FRAMEWORK), frameworks=list(jobs))
+    shared_job.run(with_the_one_line, env=PATIENT, script=str(FRAMEWORK), frameworks=list(jobs))
     return jobs
 
 

@@ -4,7 +4,7 @@ import shlex
 import sys
 
 from tests.auto.launching import PLAIN, RUN, assert_every_rank_is_charted, compare, results, torchrun
-from tests.integrations.starting import FORK, quick
+from tests.integrations.starting import FORK
 from tests.support import inside, runs
 from tests.support.findings import findings_in
 
@@ -61,7 +61,7 @@ def test_a_script_that_calls_wrap_gets_only_that(bare, job):
 
 def test_a_slow_rank_a_hang_and_a_crash_are_named(job):
     command = [*RUN, "--stall-timeout", "3s", *torchrun(), PLAIN, "--faults", "--steps=40"]
-    process, journal = quick(job).spawn(command), job.folder / ".trackmerge"
+    process, journal = job.spawn(command), job.folder / ".trackmerge"
     inside.until(lambda: any("wait_for_the_test" in finding.text for finding in findings_in(journal)), 200)
     job.tell("go on")
     assert job.wait([process], check=False) == [1]

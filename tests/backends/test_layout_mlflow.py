@@ -99,7 +99,8 @@ def test_sync_fills_and_ends_the_children_which_obey_per_rank(mlflow):
     journal.find(Finding("stall", 1, STARTED, 0, "Stalled", "rank 1 has stalled.")).close()
     mlflow.sync()
     parent, children = mlflow.sync()
-    assert parent.keys == {"loss", "other"} and "trackmerge.stall.rank_1" in parent.data.tags
+    assert parent.keys == {"loss", "other", "health/stalled_rank"}
+    assert "trackmerge.stall.rank_1" in parent.data.tags
     assert children["rank 0"].data.metrics == {"loss": 1, "system/gpu/power_watts": 5}
     assert children["rank 1"].data.metrics == {
         "loss": 3,

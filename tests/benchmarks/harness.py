@@ -9,7 +9,7 @@ import tempfile
 import time
 
 from tests.support import inside
-from tests.support.jobs import Job
+from tests.support.jobs import ROOT, Job
 
 
 @contextlib.contextmanager
@@ -17,6 +17,7 @@ def fresh_job():
     os.environ.update(inside.ENVIRONMENT)
     with tempfile.TemporaryDirectory() as folder:
         job = Job(folder, None)
+        job.env["PYTHONPATH"] = str(ROOT)  # The garbage collector keeps its defaults.
         try:
             yield job
         finally:

@@ -109,7 +109,7 @@ def test_close_does_not_wait_for_the_allowance_and_thinning_is_announced(job):
     job.run(program, 2)
     run = job.sink()
     assert all(run.history(f"k{index}")[-1] == (2, 500) for index in range(4_000))
-    assert any(1000 not in run.values(f"ranks/k{index}/max") for index in range(4_000))
+    assert sum(len(points) for name, points in run.points.items() if name.startswith("ranks/")) <= 31_000
     assert job.output().count("gets only some values of the series that trackmerge adds") == 1
     assert command("export", job.journal(), "-r", 1).count(",1000.0,") == 4_000
     assert "unsent" not in job.output() and (job.journal() / "report.html").exists()

@@ -28,7 +28,8 @@ def proxy(server, job):
 
 
 def read(job, shared_job):
-    return next(run for run in shared_job.mlflow_runs() if run.id == job.hear("run"))
+    run_id = job.hear("run")
+    return next(run for run in shared_job.mlflow_runs() if run.id == run_id)
 
 
 def stepwise(rank):

@@ -19,7 +19,7 @@ def in_the_hub(job, statement):
     (folder := job.folder / "site").mkdir()
     condition = "'trackmerge.hub.process' in ' '.join(sys.orig_argv)"
     (folder / "sitecustomize.py").write_text(f"import os, sys, time\nif {condition}:\n    {statement}\n")
-    return {"PYTHONPATH": f"{job.env['PYTHONPATH']}{os.pathsep}{folder}"}
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{job.env['PYTHONPATH']}"}
 
 
 # A hub that dies

@@ -6,17 +6,10 @@ import os
 import runpy
 import socket
 import sys
-from pathlib import Path
 
 # A command that takes modules to import, a script and its arguments, and runs the script on two forked ranks.
 FORK = [sys.executable, "-m", __spec__.name]
 TRANSFORMERS = "transformers.trainer,torch._dynamo"
-
-
-def quick(job):
-    """The job, with `site/sitecustomize.py` in each of its processes."""
-    job.env["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).with_name('site')}"
-    return job
 
 
 def run_forked(job, modules, program, env=None):

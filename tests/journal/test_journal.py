@@ -10,7 +10,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.support.commands import command, export, summary
+from tests.support.commands import command, export, stdout, summary
 from tests.support.simulation import replayed
 from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal import legacy
@@ -66,7 +66,7 @@ def test_the_sample_of_each_version_opens_whole(attempt, caplog):
 @pytest.mark.parametrize("version", ["v1", "v2"])
 def test_old_samples_give_what_the_release_of_format_2_gave(version, tmp_path, synced):
     run, results = shutil.copytree(SAMPLES / version, tmp_path / "run"), SAMPLES / f"{version}-results"
-    assert command("export", run).startswith((results / "export.csv").read_text())
+    assert stdout("export", run) == (results / "export.csv").read_text()
     assert summary(run) == json.loads((results / "summary.json").read_text())
     assert "sent 117 values" in command("sync", run)
     lines = [
@@ -81,7 +81,7 @@ def test_what_the_release_of_format_2_has_synced_is_not_sent_again(tmp_path, syn
     run = shutil.copytree(SAMPLES / "v2", tmp_path / "run")
     shutil.copytree(SAMPLES / "v2-synced", run / "1", dirs_exist_ok=True)
     assert "nothing was left" in command("sync", run) and not synced.keys
-    assert command("export", run).startswith((SAMPLES / "v2-results/export.csv").read_text())
+    assert stdout("export", run) == (SAMPLES / "v2-results/export.csv").read_text()
 
 
 def test_the_folded_sample_opens_whole(tmp_path, synced):

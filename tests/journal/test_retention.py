@@ -15,7 +15,7 @@ from trackmerge.journal.attempt import Cursor
 from trackmerge.model.frames import Crash
 from trackmerge.model.manifest import Address
 
-LIMIT, STEPS = 400_000, 1_700
+LIMIT, STEPS = 400_000, 1_900
 MLFLOW = Address("mlflow", "MLflow", "run", {"uri": "sqlite:///none"})
 
 
@@ -110,7 +110,7 @@ def test_a_full_journal_keeps_the_last_steps_the_crash_and_what_is_unsent(tmp_pa
     assert "can be deleted" in command("list", tmp_path)
 
 
-@pytest.mark.parametrize(("steps", "loses"), [(130, False), (500, True)])
+@pytest.mark.parametrize(("steps", "loses"), [(190, False), (600, True)])
 def test_merged_points_that_a_sink_lacks_go_last_and_then_count_as_dropped(
     tmp_path, synced, caplog, steps, loses
 ):
@@ -160,4 +160,4 @@ def test_keys_that_have_no_room_even_as_windows_are_counted(tmp_path):
         job.keep_up()
     job.close()
     found = sum(int(line["folded"] or 1) for line in export(tmp_path))
-    assert f"{10_099 - found:,} values are absent" in command("export", tmp_path)
+    assert f"{10_000 - found:,} values are absent" in command("export", tmp_path)

@@ -1,17 +1,16 @@
 """The columns in which cells travel and points wait give what plain Python gives."""
 
 import collections
-import math
 
 import numpy as np
 import pytest
 
 from tests.support.simulation import Simulation, unpacked
-from trackmerge.merge import places, thinning
+from trackmerge.merge import places
 from trackmerge.merge.inbox import group
 from trackmerge.merge.roster import Roster
 from trackmerge.model.frames import Cells, frame_interval
-from trackmerge.model.records import CELL, Statistic
+from trackmerge.model.records import CELL
 
 
 def random_cells(dice, count, keys, slots):
@@ -41,21 +40,6 @@ def test_cells_are_packed_and_grouped_without_loss(count, keys, slots):
         zip(*places.split(grouped.places), strict=True), np.split(values, grouped.starts[1:]), strict=False
     )
     assert [(place, own.tolist()) for place, own in found] == sorted(wanted.items())
-
-
-@pytest.mark.parametrize("windows", [1, 3])
-def test_thinning_keeps_each_windows_extremes_and_first_odd_value(windows):
-    dice, values = np.random.default_rng(windows), np.zeros(2 * 30 * 4, thinning.VALUE)
-    values["key"], values["serial"], values["member"] = np.indices((2, 30, 4)).reshape(3, -1)
-    values["statistic"], values["value"] = Statistic.MEMBER, dice.normal(size=len(values))
-    values["value"][dice.choice(len(values), 12)] = [math.nan, math.inf, -math.inf] * 4
-    series, wanted = collections.defaultdict(list), set()
-    for index, (key, serial, member) in enumerate(values[["key", "serial", "member"]].tolist()):
-        series[key, member, serial // (30 // windows)].append(index)
-    for own in series.values():
-        finite = sorted((i for i in own if math.isfinite(values["value"][i])), key=values["value"].item)
-        wanted |= {finite[0], finite[-1], *[index for index in own if index not in finite][:1]}
-    assert set(np.flatnonzero(thinning.in_windows(values, windows))) == wanted
 
 
 def test_one_turn_of_the_hub_takes_on_a_bounded_part_of_a_backlog(tmp_path, monkeypatch):

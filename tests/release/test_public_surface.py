@@ -79,7 +79,7 @@ def test_commands_and_flags():
         "report": "folder -o --output",
         "run": "--dir --sample-interval --flush-interval --every-n-steps --per-rank --stall-timeout --layout "
         "--disabled-checks command",
-        "summary": "folder --against --json",
+        "summary": "folder --against --last --json",
         "sync": "folder --to --project",
         "top": "folder --once -n --interval",
         "view": "folder --entity --project",

@@ -76,4 +76,4 @@ def test_a_card_that_two_ranks_share_counts_once_in_the_tracker_and_the_account(
         200
     }
     energy = {gpu["name"]: gpu["energy_kwh"] for gpu in summary(tmp_path)["gpus"]}
-    assert energy == pytest.approx({"rank 0": 0.003, "rank 2": 0.001})
+    assert energy == pytest.approx({"rank_0": 0.003, "rank_2": 0.001})

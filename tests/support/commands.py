@@ -13,13 +13,17 @@ def command(*arguments, code=0):
     return _invoke(arguments, code).output
 
 
+def stdout(*arguments):
+    return _invoke(arguments).stdout
+
+
 def summary(run, *options):
-    return json.loads(_invoke(("summary", run, "--json", *options)).stdout)
+    return json.loads(stdout("summary", run, "--json", *options))
 
 
 def export(run, *options):
     """A dict for each line."""
-    return list(csv.DictReader(_invoke(("export", run, *options)).stdout.splitlines(True)))
+    return list(csv.DictReader(stdout("export", run, *options).splitlines(True)))
 
 
 def _invoke(arguments, code=0):

@@ -46,7 +46,7 @@ class Job:
         self._mark = uuid.uuid4().hex
         self._logs = []
         self.env = {
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join(map(str, (ROOT, Path(__file__).with_name("site")))),
             "MLFLOW_TRACKING_URI": f"sqlite:///{self.folder}/mlflow.db",
             "WANDB_DIR": str(self.folder),
             "WANDB_CACHE_DIR": str(self.folder / "wandb-cache"),

@@ -43,7 +43,7 @@ def summary(folder: Path | None, against: Path | None, last: float | None, as_js
     comparison = compare(run, _account_of(against, last)) if against else None
     if as_json:
         more = {"against": comparison} if comparison else {}
-        fields = {name: v for name, v in msgspec.structs.asdict(run).items() if name != "last" or last}
+        fields = {name: v for name, v in msgspec.structs.asdict(run).items() if name != "last" or v}
         click.echo(msgspec.json.format(msgspec.json.encode(fields | more)))
     else:
         click.echo(comparison.text if comparison else screen(run))

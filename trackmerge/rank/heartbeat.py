@@ -55,8 +55,11 @@ class HeartbeatMonitor:
     def __init__(self, activity: Activity, config: Config, thread: int | None = None) -> None:
         self._activity = activity
         self._thread = thread or threading.get_ident()
-        native = (each.native_id for each in threading.enumerate() if each.ident == self._thread)
-        self._transfers = Transfers(next(native, None))
+        native_ids = {each.ident: each.native_id for each in threading.enumerate()}
+        native_ids[threading.main_thread().ident] = (
+            os.getpid()
+        )  # After a fork, Python may report the parent's.
+        self._transfers = Transfers(native_ids.get(self._thread))
         self._explains = "stall" not in config.disabled_checks
         self._stack_after, self._queues_after = min(config.stall_timeout / 3, 10.0), config.stall_timeout / 3
         self._position: object = None
