@@ -91,9 +91,8 @@ class Author:
         stepless = self.door != "tracker" and dice.random() < 0.4
         step = None if stepless else self.counter + dice.randint(0, 2)
         if self.door == "tracker" and self.uncommitted:
-            step = (
-                self.counter
-            )  # A later step would take the uncommitted values along, which has its own test.
+            # A later step would take the uncommitted values along, which has its own test.
+            step = self.counter
         if self.door != "lightning":
             self.move(step)
         if not (names := [name for name in (*MERGED, *SHARED) if name not in self.in_row]):

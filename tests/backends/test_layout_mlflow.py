@@ -18,7 +18,8 @@ from trackmerge.backends.mlflow.limits import Limits
 from trackmerge.cli import main
 from trackmerge.model import keys
 from trackmerge.model.config import Config
-from trackmerge.model.records import PART_SHIFT, Finding, Key, Op, Scope
+from trackmerge.model.findings import Finding
+from trackmerge.model.records import PART_SHIFT, Key, Op, Scope
 from trackmerge.probes import stat
 from trackmerge.publish.router import Router
 

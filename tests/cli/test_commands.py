@@ -18,7 +18,8 @@ from tests.support import inside
 from tests.support.journals import STARTED, Journal
 from trackmerge.backends.mlflow.backend import address_of
 from trackmerge.cli import _progress, main
-from trackmerge.model.records import PART_SHIFT, Finding, Key, Scope
+from trackmerge.model.findings import Finding
+from trackmerge.model.records import PART_SHIFT, Key, Scope
 from trackmerge.report.rank_table import RankTable
 
 

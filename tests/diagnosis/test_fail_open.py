@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.simulation import Simulation
 from trackmerge.diagnosis.findings import RULES
-from trackmerge.model.records import Finding
+from trackmerge.model.findings import Finding
 
 
 def fail(*_):

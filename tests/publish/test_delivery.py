@@ -10,7 +10,7 @@ from trackmerge.backends.base import UnsafeTail
 from trackmerge.backends.writer import Fault, Writer
 from trackmerge.model import keys
 from trackmerge.model.manifest import Address
-from trackmerge.model.records import DeliveryStatus, Page
+from trackmerge.model.pages import DeliveryStatus, Page
 from trackmerge.publish.delivery import Delivery, Tail
 
 

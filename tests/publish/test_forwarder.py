@@ -8,7 +8,8 @@ from tests.support import inside
 from tests.support.simulation import row
 from trackmerge.backends.custom import CustomBackend
 from trackmerge.model.config import Config
-from trackmerge.model.records import Key, Page, Scope, Series, SeriesRow
+from trackmerge.model.pages import Page
+from trackmerge.model.records import Key, Scope, Series, SeriesRow
 from trackmerge.publish.forwarder import Forwarder
 
 ROWS = [row(step, float(step), {"a": step, "b": -step}) for step in range(30)]

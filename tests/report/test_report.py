@@ -11,7 +11,7 @@ from tests.support.journals import STARTED, Journal
 from tests.support.report_page import Chart
 from trackmerge.journal.attempt import attempts
 from trackmerge.model import keys
-from trackmerge.model.records import Finding
+from trackmerge.model.findings import Finding
 from trackmerge.report import html as report
 from trackmerge.report.contents import RunContents
 

@@ -9,7 +9,7 @@ from tests.support.journals import STARTED, Journal
 from tests.support.report_page import Chart, exported, numbers, said
 from trackmerge.journal import windows
 from trackmerge.model import keys
-from trackmerge.model.records import Finding
+from trackmerge.model.findings import Finding
 from trackmerge.probes import stat
 from trackmerge.report import packing
 

@@ -9,7 +9,8 @@ from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 from trackmerge.backends.writer import Fault, Writer
-from trackmerge.model.records import Finding, Outcome, Scope, Series, SeriesRow
+from trackmerge.model.findings import Finding
+from trackmerge.model.records import Outcome, Scope, Series, SeriesRow
 
 Run = TypeVar("Run", bound=Hashable)
 

@@ -27,9 +27,8 @@ class SideRuns(Backend):
 class GlobalRun(Backend):
     """The library keeps a current run for its module-level functions, and reads a run id from the environment."""
 
-    intercepts_calls = (
-        False  # Its handles have a `follower`, which must see the user's first call on the run.
-    )
+    # Its handles have a `follower`, which must see the user's first call on the run.
+    intercepts_calls = False
 
     def current_run(self) -> Any:
         """The run to which the library's module-level functions write, or None."""

@@ -11,8 +11,9 @@ from trackmerge.backends.handle import Ending, RunHandle
 from trackmerge.backends.optional import Framework, StockLoggers
 from trackmerge.backends.writer import Writer, step_or_sample_number
 from trackmerge.model.config import Config
+from trackmerge.model.findings import Finding
 from trackmerge.model.manifest import Address, Manifest
-from trackmerge.model.records import Finding, SeriesRow
+from trackmerge.model.records import SeriesRow
 
 
 class TensorBoardBackend(StockLoggers):

@@ -8,8 +8,9 @@ import math
 import msgspec
 
 from trackmerge.model import keys
+from trackmerge.model.findings import Finding
 from trackmerge.model.manifest import Address
-from trackmerge.model.records import Finding, Outcome, Row, Series, SeriesRow, Statistic
+from trackmerge.model.records import Outcome, Row, Series, SeriesRow, Statistic
 
 
 class Fault(enum.Enum):

@@ -12,7 +12,8 @@ from trackmerge.diagnosis.rule import Evidence, list_ranks
 from trackmerge.diagnosis.work import Peers, Work, blame_collector, place_of
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
-from trackmerge.model.records import Finding, Table
+from trackmerge.model.findings import Finding
+from trackmerge.model.records import Table
 
 _IMBALANCE_SHARE = 0.1  # Of a step.
 _IMBALANCE_MS = 10.0

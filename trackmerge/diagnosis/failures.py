@@ -7,8 +7,9 @@ import numpy as np
 from trackmerge.diagnosis.rule import Evidence, list_ranks, name_rank
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
+from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Crash
-from trackmerge.model.records import RANK_MASK, Finding, Points, RankStatus, Table
+from trackmerge.model.records import RANK_MASK, Points, RankStatus, Table
 
 _SETTLING = 2.0  # For an earlier error that is still on its way.
 _WAIT_FOR_CAUSE = 15.0  # A rank may end its connections long before it exits.

@@ -15,8 +15,8 @@ from trackmerge.diagnosis.stall import Stalls
 from trackmerge.diagnosis.straggler import Stragglers
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
+from trackmerge.model.findings import Finding
 from trackmerge.model.notices import FailOpen
-from trackmerge.model.records import Finding
 
 # By the name that turns each off.
 RULES: dict[str, Callable[[Roster, Config], Rule]] = {

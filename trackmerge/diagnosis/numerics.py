@@ -7,8 +7,9 @@ import numpy as np
 from trackmerge.diagnosis.rule import Evidence, list_ranks
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
+from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Checksum
-from trackmerge.model.records import Finding, Points, Scope
+from trackmerge.model.records import Points, Scope
 
 _TOLERANCE = 1e-6  # Of the weights' norm. Unlike cards may round differently.
 _MAX_OPEN_CHECKSUMS = 1_024

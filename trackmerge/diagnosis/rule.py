@@ -6,8 +6,9 @@ from typing import NamedTuple, Protocol
 
 from trackmerge.diagnosis.work import Work
 from trackmerge.merge.roster import Roster
+from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Frame
-from trackmerge.model.records import Finding, Points
+from trackmerge.model.records import Points
 
 
 class Evidence(NamedTuple):

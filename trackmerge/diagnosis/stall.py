@@ -17,8 +17,9 @@ from trackmerge.diagnosis.deadlock import Deadlock, analyse
 from trackmerge.diagnosis.rule import Evidence, list_ranks, name_rank
 from trackmerge.merge.roster import Rank, Roster
 from trackmerge.model.config import Config
+from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Queues
-from trackmerge.model.records import Finding, Points
+from trackmerge.model.records import Points
 
 # A gap stays "recent" for this long, or for so many times its own length.
 _GAP_MEMORY, _GAP_MEMORY_FACTOR = 600.0, 50

@@ -14,7 +14,8 @@ from trackmerge.diagnosis.rule import Evidence, list_ranks
 from trackmerge.diagnosis.work import Peers, blame_collector, place_of
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
-from trackmerge.model.records import RANK_MASK, Finding, Points, Table
+from trackmerge.model.findings import Finding
+from trackmerge.model.records import RANK_MASK, Points, Table
 
 _LEAST_SHARE = 0.08  # Of a step.
 _LEAST_MS = 2.0

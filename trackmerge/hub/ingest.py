@@ -21,10 +21,11 @@ from trackmerge.merge.merger import Merger
 from trackmerge.merge.roster import Roster
 from trackmerge.model import columns, keys
 from trackmerge.model.clock import Clock
+from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Frame
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.notices import FailOpen
-from trackmerge.model.records import MAX_KEYS_PER_JOB, Finding, Points, Record
+from trackmerge.model.records import MAX_KEYS_PER_JOB, Points, Record
 from trackmerge.wire.messages import Refused
 
 logger = logging.getLogger(__name__)

@@ -16,8 +16,9 @@ from trackmerge.backends.handle import Ending, RunHandle
 from trackmerge.backends.writer import Writer, step_or_sample_number
 from trackmerge.model import keys
 from trackmerge.model.config import Config
+from trackmerge.model.findings import Finding
 from trackmerge.model.manifest import Address
-from trackmerge.model.records import Finding, SeriesRow
+from trackmerge.model.records import SeriesRow
 
 Write = Callable[[dict[str, float], int], object]
 

@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from trackmerge.model.records import POINT, SHARE, Finding, Key, Points, Record, Table, find_extremes
+from trackmerge.model.findings import Finding
+from trackmerge.model.records import POINT, SHARE, Key, Points, Record, Table, find_extremes
 
 T = TypeVar("T")
 

@@ -16,8 +16,9 @@ import msgspec
 
 from trackmerge.journal import blocks, files
 from trackmerge.journal.blocks import Appender, Damage
+from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Receipt
-from trackmerge.model.records import Finding, Key
+from trackmerge.model.records import Key
 
 logger = logging.getLogger(__name__)
 

@@ -22,11 +22,11 @@ from trackmerge.journal import blocks
 from trackmerge.journal.blocks import Block, Damage
 from trackmerge.journal.codec import UNREADABLE
 from trackmerge.model import keys
+from trackmerge.model.findings import Finding
 from trackmerge.model.records import (
     PART_SHIFT,
     POINT,
     SHARE,
-    Finding,
     Key,
     Points,
     Record,
@@ -54,9 +54,8 @@ class _Head(msgspec.Struct):
     numbers: bytes = b""  # Indices into `series`.
     values: bytes = b""
     axes: dict[int, dict[str, float]] = {}  # For the rows that have any.
-    rationed_from: int | None = (
-        None  # The rows from this index on replace the others for a sink with a `Volume`.
-    )
+    # The rows from this index on replace the others for a sink with a `Volume`.
+    rationed_from: int | None = None
     findings: list[Finding] = []
     dropped: int = 0
     rows: list[Row] = []  # Format 1 has these in place of the columns.

@@ -23,8 +23,9 @@ from trackmerge.journal.totals import Totals
 from trackmerge.journal.windows import Windows
 from trackmerge.model import columns
 from trackmerge.model.config import Config
+from trackmerge.model.findings import Finding
 from trackmerge.model.notices import FailOpen
-from trackmerge.model.records import MAX_KEYS_PER_JOB, Finding, Key, Points, Record, Scope
+from trackmerge.model.records import MAX_KEYS_PER_JOB, Key, Points, Record, Scope
 
 FOLDED, CACHE = "folded", "overview"
 # What is summed cannot be taken back, so the newest records wait for any correction. Sizes are in values.

@@ -109,9 +109,8 @@ class Timeline(msgspec.Struct):
 class Totals(msgspec.Struct):
     """It is given each resolved point once."""
 
-    steps: Timeline = msgspec.field(
-        default_factory=Timeline
-    )  # By `STEP_COLUMNS`. Seconds are summed over ranks.
+    # By `STEP_COLUMNS`. Seconds are summed over ranks.
+    steps: Timeline = msgspec.field(default_factory=Timeline)
     rates: Timeline = msgspec.field(default_factory=Timeline)  # For each name, its points and their inverses.
     cards: Timeline = msgspec.field(default_factory=Timeline)  # For each member, the `CARD_COLUMNS`.
     memory: Timeline = msgspec.field(default_factory=lambda: Timeline(peaks=True))  # By member.

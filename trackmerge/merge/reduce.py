@@ -8,7 +8,7 @@ import numpy as np
 
 from trackmerge.merge.pending import Owned
 from trackmerge.model import columns
-from trackmerge.model.records import Change, Op, Table
+from trackmerge.model.records import Change, Op, Table, find_extremes
 
 
 class Latest(NamedTuple):
@@ -41,11 +41,11 @@ def summarise(table: Table, shares: Table, ops: Table) -> None:
 
     A share of weight 0 repeats another member's reading of the same card. It counts in neither a sum nor a mean.
     """
-    counts = table["count"].astype(np.int64)
-    starts = columns.starts_of(counts)
+    starts = columns.starts_of(table["count"].astype(np.int64))
     values, weights = np.ascontiguousarray(shares["value"]), np.ascontiguousarray(shares["weight"])
+    find_extremes(table, shares)
+    low, high = table["min"], table["max"]
     with np.errstate(all="ignore"):
-        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
         mean = np.add.reduceat(values * weights, starts) / np.add.reduceat(weights, starts)
         total = np.add.reduceat(values if weights.all() else np.where(weights, values, 0.0), starts)
         merged = np.select(
@@ -53,12 +53,8 @@ def summarise(table: Table, shares: Table, ops: Table) -> None:
             [total, low, high, low],
             mean,
         )
-        odd = ~np.isfinite(values)
-        if odd.any():
+        if table["nonfinite"].any():
             # min(1, inf) is 1, which would hide the infinity.
-            table["nonfinite"] = np.add.reduceat(odd, starts, dtype=np.int64)
-            merged = np.where(table["nonfinite"], np.add.reduceat(np.where(odd, values, 0), starts), merged)
-    table["value"], table["min"], table["max"] = merged, low, high
-    for column, extreme in (("min_member", low), ("max_member", high)):
-        holders = np.flatnonzero((values == np.repeat(extreme, counts)) | np.isnan(values))
-        table[column] = shares["member"][holders[np.searchsorted(holders, starts)]]
+            odd = np.add.reduceat(np.where(np.isfinite(values), 0, values), starts)
+            merged = np.where(table["nonfinite"], odd, merged)
+    table["value"] = merged

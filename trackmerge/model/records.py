@@ -17,6 +17,7 @@ import numpy as np
 
 from trackmerge.model import columns
 from trackmerge.model.columns import Table as Table
+from trackmerge.model.findings import Finding
 
 MAX_KEY_LENGTH = 1_000
 MAX_USER_KEYS_PER_RANK = 20_000
@@ -70,9 +71,8 @@ class Key(NamedTuple):
     name: str
     scope: Scope = Scope.USER
     op: Op = Op.MEAN
-    subject: str = (
-        ""  # For a time its phase; for a sample "gpu", "process" or "host"; for a user's key, ALONE.
-    )
+    # For a time its phase; for a sample "gpu", "process" or "host"; for a user's key, ALONE.
+    subject: str = ""
 
     @property
     def sampled(self) -> bool:
@@ -270,39 +270,6 @@ def find_extremes(table: Table, shares: Table) -> None:
         table[f"{name}_member"] = shares["member"][holders[np.searchsorted(holders, starts)]]
 
 
-FindingKind = Literal[
-    "straggler",
-    "imbalance",
-    "heavy_stage",
-    "input_bound",
-    "stall",
-    "resumed",  # A stall is over.
-    "crash",
-    "aftermath",  # Errors that came after a crash.
-    "divergence",
-    "lost",
-    "cut_off",
-    "nonfinite",
-]
-
-
-class Finding(msgspec.Struct, frozen=True):
-    """Something that the user should hear about. A finding with no `rank` blames no one."""
-
-    kind: FindingKind
-    rank: int | None
-    time: float
-    step: int | None
-    title: str
-    text: str
-    others: tuple[int, ...] = ()  # Further ranks that it blames.
-    cost: float | None = None  # The share of a step that would be saved.
-
-    @property
-    def ranks(self) -> tuple[int, ...]:
-        return () if self.rank is None else (self.rank, *self.others)
-
-
 @dataclass
 class Record:
     """What the hub has learnt in one turn. The journal is a sequence of these."""
@@ -311,9 +278,8 @@ class Record:
     step: int | None = None  # The highest that any rank has reached.
     points: Points = field(default_factory=Points.empty)
     findings: list[Finding] = field(default_factory=list)  # One with no text only names a further rank.
-    names: list[str] = field(
-        default_factory=list
-    )  # New keys of the user's that a series of ours could be named.
+    # New keys of the user's that a series of ours could be named.
+    names: list[str] = field(default_factory=list)
     dropped: int = 0  # How many values the attempt has lost so far.
     ranks_ended: bool = False  # Whether some rank has closed or been lost.
     # Places on the user's own x axes, and for each point the index of its place or -1. Both may be empty.
@@ -326,31 +292,6 @@ class Record:
     points_before: int = 0  # The `curve_points` of all earlier records, so that a reader can count a gap.
     # Formats 1 and 2 stored what was sent: the rows for every sink, and for one with a `Volume`.
     sent: tuple[list[SeriesRow], list[SeriesRow]] | None = None
-
-
-class Page(msgspec.Struct):
-    """A stretch of the journal for a forwarder. `end` is the position to read from next."""
-
-    rows: list[SeriesRow]
-    findings: list[Finding]
-    end: int
-
-
-class DeliveryStatus(msgspec.Struct):
-    """How one forwarder is doing."""
-
-    position: int = 0
-    dropped: int = 0  # Values that the sink refused for good.
-    doubtful: int = 0  # Values behind `position` that are still being retried.
-    first_doubt: int | None = None  # The position of the oldest of those.
-    error: str = ""  # Why the last write failed, if it did.
-    lasting: bool = False  # That error will not pass by itself.
-    severed: bool = False  # Only reopening the run will help.
-
-    @property
-    def safe(self) -> int:
-        """Where a successor would have to start."""
-        return self.position if self.first_doubt is None else self.first_doubt
 
 
 class RankStatus(msgspec.Struct):

@@ -20,7 +20,8 @@ from trackmerge.journal.attempt import Attempt, Cursor
 from trackmerge.journal.recordlog import RecordLog
 from trackmerge.model.clock import Clock
 from trackmerge.model.manifest import Address, Manifest
-from trackmerge.model.records import DeliveryStatus, Outcome, Page
+from trackmerge.model.pages import DeliveryStatus, Page
+from trackmerge.model.records import Outcome
 from trackmerge.publish.feed import HUB, Feed
 from trackmerge.publish.forwarder import Forwarder
 from trackmerge.publish.memory import WriterMemory

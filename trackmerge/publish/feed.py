@@ -21,7 +21,8 @@ from trackmerge.journal.blocks import JournalError
 from trackmerge.journal.recordlog import segment_size
 from trackmerge.model.manifest import Address, Manifest
 from trackmerge.model.notices import Once
-from trackmerge.model.records import Page, Record
+from trackmerge.model.pages import Page
+from trackmerge.model.records import Record
 from trackmerge.publish.router import Router, RouterState
 
 _PAGE_VALUES, _PAGE_RECORDS = 1_000, 200

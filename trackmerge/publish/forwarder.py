@@ -14,7 +14,8 @@ from trackmerge.backends import registry
 from trackmerge.backends.writer import Fault, Writer
 from trackmerge.model import keys
 from trackmerge.model.notices import Once
-from trackmerge.model.records import DeliveryStatus, Page, SeriesRow
+from trackmerge.model.pages import DeliveryStatus, Page
+from trackmerge.model.records import SeriesRow
 from trackmerge.model.redaction import brief
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,8 @@ from trackmerge.backends import registry
 from trackmerge.backends.writer import Writer
 from trackmerge.journal.attempt import Attempt, Cursor
 from trackmerge.model.notices import log_to_stderr
-from trackmerge.model.records import DeliveryStatus, Page, Record
+from trackmerge.model.pages import DeliveryStatus, Page
+from trackmerge.model.records import Record
 from trackmerge.publish.feed import SYNC, Feed
 from trackmerge.publish.forwarder import Forwarder
 from trackmerge.publish.memory import WriterMemory

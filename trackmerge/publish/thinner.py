@@ -96,9 +96,8 @@ class Thinner(msgspec.Struct):
     time: float = 0.0  # Of the newest value so far.
     thinned: bool = False  # Whether it has left out any value.
     owed: float = 0.0  # Tokens that are set aside for the lane of the steps.
-    windows: list[int] = msgspec.field(
-        default_factory=lambda: [1, 1]
-    )  # The number of each lane's open window.
+    # The number of each lane's open window.
+    windows: list[int] = msgspec.field(default_factory=lambda: [1, 1])
     series: Table = msgspec.field(default_factory=lambda: np.empty(0, _SERIES))  # Sorted.
 
     def keep(self, offers: Table) -> Table:
@@ -140,9 +139,8 @@ class Thinner(msgspec.Struct):
     def _earn(self, time: float) -> float:
         age = self.age + (max(time - self.time, 0) if self.time else 0)
         income = self.allowance.earned(age) - self.allowance.earned(self.age)
-        self.tokens = min(
-            self.tokens + income, self.allowance.burst
-        )  # What quiet times leave does not pile up.
+        # What quiet times leave does not pile up.
+        self.tokens = min(self.tokens + income, self.allowance.burst)
         self.age, self.time = age, max(time, self.time)
         return income
 

@@ -55,10 +55,8 @@ class Uploader(Generic[T]):
         self._what, self._advice = what, advice
         self._upload: tuple[T, Coverage] | None = None
         self._sent: tuple[T, Coverage] | None = None
-        self._tried: tuple[Coverage | None, bool] = (
-            None,
-            False,
-        )  # With whether its rows had arrived by then.
+        # With whether its rows had arrived by then.
+        self._tried: tuple[Coverage | None, bool] = (None, False)
         self._error = ""
         self._delivered = 0
         self._waiting_since: float | None = None

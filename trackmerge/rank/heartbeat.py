@@ -56,9 +56,8 @@ class HeartbeatMonitor:
         self._activity = activity
         self._thread = thread or threading.get_ident()
         native_ids = {each.ident: each.native_id for each in threading.enumerate()}
-        native_ids[threading.main_thread().ident] = (
-            os.getpid()
-        )  # After a fork, Python may report the parent's.
+        # After a fork, Python may report the parent's.
+        native_ids[threading.main_thread().ident] = os.getpid()
         self._transfers = Transfers(native_ids.get(self._thread))
         self._explains = "stall" not in config.disabled_checks
         self._stack_after, self._queues_after = min(config.stall_timeout / 3, 10.0), config.stall_timeout / 3

@@ -9,7 +9,7 @@ from trackmerge.journal.attempt import Attempt
 from trackmerge.journal.overview import Summariser
 from trackmerge.journal.totals import Totals
 from trackmerge.journal.windows import Windows
-from trackmerge.model.records import Finding
+from trackmerge.model.findings import Finding
 from trackmerge.report.account.whole import Account, account
 from trackmerge.report.inventory import Inventory
 

@@ -15,7 +15,8 @@ from trackmerge.journal.attempt import Attempt
 from trackmerge.journal.overview import Summariser
 from trackmerge.journal.revisions import Revisions
 from trackmerge.model import keys
-from trackmerge.model.records import PART_SHIFT, RANK_MASK, Finding, Points, RankStatus, Scope
+from trackmerge.model.findings import Finding
+from trackmerge.model.records import PART_SHIFT, RANK_MASK, Points, RankStatus, Scope
 from trackmerge.model.redaction import printable
 
 # A column appears once some rank has a value for it.

@@ -42,13 +42,11 @@ class Phases:
         self._since = stopwatch.mark()
         self._work_end: Moment | None = None  # When forward returned, or the latest gradient was ready.
         self._logged: Moment | None = None
-        self._doubtful: tuple[Moment, Moment] | None = (
-            None  # The start of data and of a forward in eval mode.
-        )
+        # The start of data and of a forward in eval mode.
+        self._doubtful: tuple[Moment, Moment] | None = None
         self._loading: tuple[Moment, Moment] | None = None  # The latest data phase that held no waiting.
-        self._outside: tuple[Moment, Moment] | None = (
-            None  # The latest evaluation, until it is sure to be one.
-        )
+        # The latest evaluation, until it is sure to be one.
+        self._outside: tuple[Moment, Moment] | None = None
 
     @property
     def updates(self) -> int:

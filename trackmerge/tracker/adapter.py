@@ -207,9 +207,8 @@ class Adapter:
         if session and session.who.world_size == 1 and not self.in_stage:
             who = identity.current()
             if who and who.world_size > 1:
-                self.end_stage(
-                    "finished"
-                )  # This process logged alone, and has launched the other ranks since.
+                # This process logged alone, and has launched the other ranks since.
+                self.end_stage("finished")
         self.tracker._bind()
         return self.is_running
 

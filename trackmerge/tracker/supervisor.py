@@ -21,7 +21,8 @@ from trackmerge.model.config import Config
 from trackmerge.model.frames import Remarks
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.notices import Once
-from trackmerge.model.records import DeliveryStatus, Outcome, Page
+from trackmerge.model.pages import DeliveryStatus, Page
+from trackmerge.model.records import Outcome
 from trackmerge.model.redaction import brief
 from trackmerge.publish.forwarder import Forwarder
 from trackmerge.tracker import exits, schedulers

@@ -7,15 +7,8 @@ import numpy as np
 
 from trackmerge.model.frames import ARRIVAL, Cells, Frame, Survey
 from trackmerge.model.manifest import Address
-from trackmerge.model.records import (
-    CELL,
-    MAX_KEY_LENGTH,
-    MAX_KEYS_PER_RANK,
-    DeliveryStatus,
-    Key,
-    Outcome,
-    Page,
-)
+from trackmerge.model.pages import DeliveryStatus, Page
+from trackmerge.model.records import CELL, MAX_KEY_LENGTH, MAX_KEYS_PER_RANK, Key, Outcome
 
 MAX_MESSAGE_BYTES = 32 * 2**20
 _MAX_TEXT = 20_000
@@ -35,9 +28,8 @@ class Ack(msgspec.Struct, tag=True, omit_defaults=True):
     ended: bool = False
     unstored: int = 0  # So many of the rank's frames, up to this one, wait for the disk. The rank keeps them.
     lacking: int = 0  # The frame was not taken, because this many before it must be sent again first.
-    folder: bytes = (
-        b""  # The attempt's folder in the journal. It comes with the answer to a rank's first frame.
-    )
+    # The attempt's folder in the journal. It comes with the answer to a rank's first frame.
+    folder: bytes = b""
 
 
 class Drain(msgspec.Struct, tag=True):

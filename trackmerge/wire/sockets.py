@@ -145,9 +145,8 @@ class Router:
         socket.curve_secretkey, socket.curve_server = secret, True
         socket.maxmsgsize = messages.MAX_MESSAGE_BYTES
         socket.rcvhwm = socket.sndhwm = 16
-        socket.router_mandatory = (
-            True  # Sending to a peer that is gone then fails, which reveals a lost rank.
-        )
+        # Sending to a peer that is gone then fails, which reveals a lost rank.
+        socket.router_mandatory = True
         socket.use_fd = descriptor
         socket.bind(f"tcp://127.0.0.1:{endpoint.port}")  # With use_fd the address is a mere label.
 

@@ -12,18 +12,10 @@ from trackmerge.backends.mlflow.limits import names_allowed_in_child
 from trackmerge.backends.mlflow.writer import STATUS, MlflowWriter
 from trackmerge.backends.writer import Fault, Writer
 from trackmerge.model import keys
+from trackmerge.model.findings import Finding
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
-from trackmerge.model.records import (
-    PART_SHIFT,
-    RANK_MASK,
-    Finding,
-    Outcome,
-    Scope,
-    Series,
-    SeriesRow,
-    Statistic,
-)
+from trackmerge.model.records import PART_SHIFT, RANK_MASK, Outcome, Scope, Series, SeriesRow, Statistic
 from trackmerge.model.redaction import brief
 from trackmerge.report.inventory import COLOURS, MAX_LINES
 

@@ -72,9 +72,8 @@ class _Headers:
     """A request header provider for the hub, in the shape that MLflow's registry takes."""
 
     given: dict[str, str] = {}  # noqa: RUF012  The registry makes the instance, so they belong to the class.
-    own: frozenset[str] | None = (
-        None  # The headers that MLflow adds here by itself, and would join with ours.
-    )
+    # The headers that MLflow adds here by itself, and would join with ours.
+    own: frozenset[str] | None = None
 
     def in_context(self) -> bool:
         return True

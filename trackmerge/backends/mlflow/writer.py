@@ -19,9 +19,10 @@ from trackmerge.backends.mlflow.limits import Room, is_limit, limits_of, names_a
 from trackmerge.backends.mlflow.names import Names
 from trackmerge.backends.writer import Fault, Writer, step_or_sample_number
 from trackmerge.model import keys
+from trackmerge.model.findings import Finding
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
-from trackmerge.model.records import Finding, Outcome, Series, SeriesRow
+from trackmerge.model.records import Outcome, Series, SeriesRow
 from trackmerge.model.redaction import brief
 
 STATUS = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}

@@ -114,9 +114,8 @@ class Interceptor:
         self._stored_step = shadow.counter
         if self._channel.may_have_definitions and not earlier.replay(self._channel, folder, shadow):
             if shadow.axis != keys.STEP_AXIS:
-                shadow.define(
-                    "*", Definition(shadow.axis, sync=True), overwrite=False
-                )  # As the frameworks do.
+                # As the frameworks do.
+                shadow.define("*", Definition(shadow.axis, sync=True), overwrite=False)
             else:
                 self._once.warn(
                     "W&B's file for this run cannot be read, so a glob that was given to define_metric before wrap "

@@ -15,8 +15,9 @@ from trackmerge.backends.wandb import private
 from trackmerge.backends.wandb.definitions import CALL, Definition, Definitions, can_define
 from trackmerge.backends.writer import Fault, Writer
 from trackmerge.model import keys
+from trackmerge.model.findings import Finding
 from trackmerge.model.manifest import Address
-from trackmerge.model.records import Finding, Outcome, Scope, Series, SeriesRow
+from trackmerge.model.records import Outcome, Scope, Series, SeriesRow
 from trackmerge.model.redaction import keep_secret
 
 EXIT_CODES = {"finished": 0, "failed": 1, "killed": 143}

@@ -12,7 +12,8 @@ import msgspec
 from trackmerge.journal.attempt import Attempt, Status, run_name
 from trackmerge.journal.totals import CARD_COLUMNS, POWER, Totals
 from trackmerge.model import keys
-from trackmerge.model.records import RANK_MASK, Finding, Key, RankStatus, Scope
+from trackmerge.model.findings import Finding
+from trackmerge.model.records import RANK_MASK, Key, RankStatus, Scope
 from trackmerge.report.account.split import Split, split
 
 _BETWEEN_FRAMES = 0.8
@@ -228,9 +229,8 @@ def _add_rates(found: Account, totals: list[Totals]) -> None:
     """A harmonic mean weighs each step by its time."""
     if step := found.step_ms.get("step"):
         found.rates[keys.STEP_RATE] = 1000 / step
-    sums: dict[str, list[float]] = defaultdict(
-        lambda: [0.0, 0.0]
-    )  # The points, and the sum of their inverses.
+    # The points, and the sum of their inverses.
+    sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for own in totals:
         for label, amount in own.rates.totals().items():
             sums[own.rate_names[label // 2]][label % 2] += amount
