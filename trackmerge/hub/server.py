@@ -72,7 +72,7 @@ class Hub:
         # In a large job, waking for each frame would cost more than the frame does.
         self._gathering = min(self._manifest.world_size / 10_000, 0.08)
         # Much of a turn's work is for each rank, whether or not it has sent anything since.
-        self._turn = min(max(_TICK, self._manifest.world_size / 8_192), _LONGEST_TICK)
+        self._turn = min(max(_TICK, self._manifest.world_size / 4_096), _LONGEST_TICK)
         self._routes: dict[int, bytes] = {}
         self._orphaned = self._told_done = False
         self._clock_read = self._clock.monotonic()

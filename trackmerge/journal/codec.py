@@ -37,7 +37,7 @@ class _Layout(msgspec.Struct, omit_defaults=True):
     keys: list[Key]
     columns: list[bytes]
     members: bytes = b""
-    weights: bytes = b""
+    weights: bytes = b""  # One for each share, or one for all.
     changes: bytes = b""
     axes: list[dict[str, float]] = []
     point_axes: list[int] = []
@@ -62,11 +62,12 @@ def encode(record: Record) -> tuple[bytes, bytes]:
     table, shares = record.points.table, record.points.shares
     if not len(table):
         return head, b""
+    weights = shares["weight"]
     layout = _Layout(
         record.points.keys,
         [table[name].tobytes() for name in _STORED_COLUMNS],
         np.diff(shares["member"], prepend=np.uint32(0)).tobytes(),
-        shares["weight"].tobytes(),
+        (weights[:1] if (weights == weights[:1]).all() else weights).tobytes(),
         record.points.changes.tobytes() if record.points.changes.any() else b"",
         record.axes,
         record.point_axes,
@@ -89,10 +90,8 @@ def decode(head: bytes, tail: bytes) -> Record:
         table[name] = np.frombuffer(column, POINT[name])
     table["value"] = np.frombuffer(stored.merged, "<f8")
     shares["member"] = np.cumsum(np.frombuffer(layout.members, "<u4"), dtype=np.uint32)
-    shares["value"], shares["weight"] = (
-        np.frombuffer(stored.shares, "<f8"),
-        np.frombuffer(layout.weights, "<f8"),
-    )
+    shares["value"] = np.frombuffer(stored.shares, "<f8")
+    shares["weight"] = np.frombuffer(layout.weights, "<f8")
     if len(shares):
         find_extremes(table, shares)
     else:

@@ -126,16 +126,17 @@ class Grids(msgspec.Struct):
         goes_to = np.repeat(same, len(self.step_shifts), axis=1)
         goes_to[np.arange(len(old_keys)) - np.searchsorted(old_keys, old_keys), old_keys] = old_places
         moving = np.flatnonzero((goes_to != same).any(axis=0)[old_lines >> 32])
-        kept_lines = np.searchsorted(self.lines, old_lines)
+        same_lines = self.lines is old_lines
+        kept_lines = np.arange(len(old_lines)) if same_lines else np.searchsorted(self.lines, old_lines)
         moved = (goes_to[:, old_lines[moving] >> 32] * len(self.lines) + kept_lines[moving]).ravel()
         height = int(places.max()) + 1
         for name, array in self.cells.items():
             combine, blank = _STATISTICS[name]
             earlier = array.take(moving, axis=1)
-            if self.lines is not old_lines or not height <= len(array) <= max(height, width):
+            if not same_lines or not height <= len(array) <= max(height, width):
                 # With room for twice the windows, most calls copy nothing.
                 resized = np.full((max(height, min(2 * height, width)), len(self.lines)), blank)
-                resized[: len(array), kept_lines] = array[: len(resized)]
+                resized[: len(array), slice(None) if same_lines else kept_lines] = array[: len(resized)]
                 array = self.cells[name] = resized
             array[:, kept_lines[moving]] = blank
             with np.errstate(over="ignore", invalid="ignore"):
@@ -148,9 +149,10 @@ class Grids(msgspec.Struct):
         wanted = (keys << 32)[owners] | members
         # A key's members are mostly all the ranks, so the line is first looked for where it would be then.
         found: Table = np.searchsorted(self.lines, keys << 32)[owners] + members
-        missed = np.flatnonzero(np.append(self.lines, -1).take(found, mode="clip") != wanted)
+        padded = np.append(self.lines, -1)
+        missed = np.flatnonzero(padded.take(found, mode="clip") != wanted)
         found[missed] = np.searchsorted(self.lines, wanted[missed])
-        if len(new := wanted[missed][np.append(self.lines, -1)[found[missed]] != wanted[missed]]):
+        if len(new := wanted[missed][padded[found[missed]] != wanted[missed]]):
             lines = np.sort(np.append(self.lines, new))
             self.lines = lines[firsts(lines)]
             found = np.searchsorted(self.lines, wanted)

@@ -14,7 +14,8 @@ from trackmerge.model.config import Config
 from trackmerge.model.notices import FailOpen
 
 _INTERVAL = 0.5
-_RECORDS_PER_CACHE = 8  # The cache is saved once there are new records of so many times its size.
+_RECORDS_PER_CACHE = 24  # The cache is saved once there are new records of so many times its size.
+_RECORDS_PER_WINDOWS = 8  # With fewer records than this for their size, a reader may as well draw the windows anew.
 
 
 class Upkeep:
@@ -88,7 +89,6 @@ class Upkeep:
         era = Era.of(
             sum(files.size(segment.path) for segment in segments(self._attempt.folder)), summariser.windows
         )
-        # Where the records are not much larger than their windows, a reader may as well draw them anew.
-        worth_it = _RECORDS_PER_CACHE * len(era.windows) < era.size
+        worth_it = _RECORDS_PER_WINDOWS * len(era.windows) < era.size
         overview.save(self._attempt.folder / CACHE, summariser.overview, [era] if worth_it else [])
         self._saved_at, self._cache_size = written, len(era.windows)
