@@ -123,9 +123,10 @@ class Ingest:
                 )
             self._dropped, self._dropped_at = dropped, now
         if (findings := self._take_findings()) or has_risen:
-            self._record(Points.empty(), findings)
+            self._record(Points.empty(), findings, self.roster.any_ended())
 
     def _publish(self, now: float, everything: bool, until: float) -> None:
+        ranks_ended = self.roster.any_ended()
         for points in self.merger.publish(now, everything=everything):
             if len(points.table):
                 self._diagnosis.examine(Evidence(now, self._clock.wall(), points))
@@ -134,7 +135,7 @@ class Ingest:
                 with self._measuring:
                     self._waits.observe(points)
                 for part in self._parts(points):
-                    self._record(part, self._take_findings())
+                    self._record(part, self._take_findings(), ranks_ended)
             if self._clock.monotonic() > until:
                 return
 
@@ -153,11 +154,9 @@ class Ingest:
         self.findings += findings
         return findings
 
-    def _record(self, points: Points, findings: list[Finding]) -> None:
+    def _record(self, points: Points, findings: list[Finding], ranks_ended: bool) -> None:
         record = Record(self._clock.wall(), self.roster.last_step, points, findings, dropped=self._dropped)
         record.names = list(filter(keys.could_be_ours, self.keys.take_new_names()))
-        record.ranks_ended = any(
-            rank.status.state in ("closed", "lost", "cut off") for rank in self.roster.ranks
-        )
+        record.ranks_ended = ranks_ended
         record.axes, record.point_axes = self._axes.of(points)
         self._emit(record)

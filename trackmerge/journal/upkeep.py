@@ -15,7 +15,9 @@ from trackmerge.model.notices import FailOpen
 
 _INTERVAL = 0.5
 _RECORDS_PER_CACHE = 24  # The cache is saved once there are new records of so many times its size.
-_RECORDS_PER_WINDOWS = 8  # With fewer records than this for their size, a reader may as well draw the windows anew.
+_RECORDS_PER_WINDOWS = (
+    8  # With fewer records than this for their size, a reader may as well draw the windows anew.
+)
 
 
 class Upkeep:

@@ -31,22 +31,22 @@ class Inbox:
 
     def __init__(self) -> None:
         self.size = 0
-        self._waiting: deque[tuple[Sent, float]] = deque()
+        self._waiting: deque[tuple[Sent, float, int]] = deque()  # With when they came, and their number.
         self._interleaved = True
 
     def add(self, cells: Sent, received: float) -> None:
-        self._waiting.append((cells, received))
-        self.size, self._interleaved = self.size + len(cells[2]), False
+        self._waiting.append((cells, received, count := len(cells[2])))
+        self.size, self._interleaved = self.size + count, False
 
     def oldest(self) -> float:
         return min(map(itemgetter(1), self._waiting), default=math.inf)
 
     def ranks(self) -> set[int]:
-        return {cells[0] for cells, _ in self._waiting}
+        return {cells[0] for cells, _, _ in self._waiting}
 
     def key_numbers(self) -> list[Table]:
         """Each distinct table of key numbers that a waiting frame uses."""
-        return list({id(cells[1]): cells[1] for cells, _ in self._waiting}.values())
+        return list({id(cells[1]): cells[1] for cells, _, _ in self._waiting}.values())
 
     def take(self) -> tuple[list[Sent], list[float]]:
         """One turn's cells, and when they were received."""
@@ -54,17 +54,18 @@ class Inbox:
         if self.size > room and not self._interleaved:
             self._interleave()
         while room > 0 and self._waiting:
-            taken.append(self._waiting.popleft())
-            room, self.size = room - len(taken[-1][0][2]), self.size - len(taken[-1][0][2])
-        return [cells for cells, _ in taken], [received for _, received in taken]
+            taken.append(entry := self._waiting.popleft())
+            room -= entry[2]
+        self.size -= _CELLS_PER_TURN - room
+        return [cells for cells, _, _ in taken], [received for _, received, _ in taken]
 
     def _interleave(self) -> None:
         """Orders the queue so that the ranks advance together, and few points are incomplete at a time."""
         ahead: dict[int, int] = {}
         positions, waiting = [], list(self._waiting)
-        for (rank, _, data), _ in waiting:
+        for (rank, _, _), _, count in waiting:
             positions.append(ahead.get(rank, 0))
-            ahead[rank] = positions[-1] + len(data)
+            ahead[rank] = positions[-1] + count
         order = sorted(range(len(positions)), key=positions.__getitem__)
         self._waiting = deque(waiting[index] for index in order)
         self._interleaved = True

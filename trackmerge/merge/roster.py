@@ -186,6 +186,9 @@ class Roster:
     def expected(self) -> list[int]:
         return [rank.status.rank for rank in self.ranks if rank.status.state in _EXPECTED]
 
+    def any_ended(self) -> bool:
+        return any(rank.status.state in ("closed", "lost", "cut off") for rank in self.ranks)
+
     def caught_up(self) -> float:
         """Every expected rank has delivered all that it had logged at this time."""
         times = [rank.caught_up for rank in self.ranks if rank.status.state in _EXPECTED]

@@ -13,14 +13,15 @@ from trackmerge.model.manifest import Address
 from trackmerge.model.records import CELL, Table
 
 SMALL_JOB, _LARGE_JOB = 64, 4_096
-_FRAMES_PER_SECOND = 2_560  # In a job that is larger still.
+_FRAMES_PER_SECOND = 2_560  # What the hub should get from all ranks together.
 
 
 def frame_interval(world_size: int) -> float:
     """The seconds between a rank's frames, which is all that a kill may lose. Only a huge job has over one."""
     if world_size <= SMALL_JOB:
         return 0.5
-    return 0.8 if world_size <= _LARGE_JOB else world_size / _FRAMES_PER_SECOND
+    interval = max(world_size / _FRAMES_PER_SECOND, 0.8)
+    return min(interval, 0.9) if world_size <= _LARGE_JOB else interval
 
 
 _COMMON = ("part", "visit", "slot", "step", "weight", "time")
