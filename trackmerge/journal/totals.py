@@ -128,9 +128,13 @@ class Totals(msgspec.Struct):
         table = points.table
         self.first_time = min(self.first_time, float(table["time"].min()))
         self.last_time = max(self.last_time, float(table["time"].max()))
+        users = points.where_key(lambda key: key.scope == Scope.USER)
         if self.first_logged is None:
-            for first in table[points.where_key(lambda key: key.scope == Scope.USER)][:1]:
+            for first in table[users][:1]:
                 self.first_logged = float(first["time"]), int(first["step"])
+        if users.all():
+            return
+        points = points.take(np.flatnonzero(~users))
         rows = max(min(config.max_journal_size // _BYTES_PER_ROW, _MOST_ROWS), _LEAST_ROWS)
         self._add_phases(points, config.every_n_steps, rows)
         self._add_rates(points, rows)

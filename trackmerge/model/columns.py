@@ -17,6 +17,11 @@ def concatenate(tables: Sequence[Table]) -> Table:
     return joined.view(tables[0].dtype)
 
 
+def put(table: Table, indices: Table, records: Table) -> None:
+    whole = f"V{table.itemsize}"
+    table.view(whole)[indices] = records.view(whole)
+
+
 def where(table: Table, mask: Table) -> Table:
     return table.take(np.flatnonzero(mask))
 

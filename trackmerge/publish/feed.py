@@ -27,7 +27,7 @@ from trackmerge.publish.router import Router, RouterState
 
 _PAGE_VALUES, _PAGE_RECORDS = 1_000, 200
 _RECORD_BYTES_PER_SAVE = 256 * 2**10
-_RECORD_BYTES_PER_STATE_BYTE = 4
+_RECORD_BYTES_PER_STATE_BYTE = 8
 HUB, SYNC = "state", "sync-state"  # Each saves to a file of its own, and reads both.
 _WHY_THINNED = {
     "minute": "to stay within TRACKMERGE_MAX_VALUES_PER_MINUTE",

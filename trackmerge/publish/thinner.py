@@ -114,8 +114,9 @@ class Thinner(msgspec.Struct):
         limited = np.flatnonzero(~exempt)
         offers, lanes = offers.take(limited), lanes[limited]
         rows = self._rows_of(offers, lanes)
-        active = self.series[self.series["seen"] > self.time - _ACTIVE_SECONDS]
-        widths = np.bincount(active["lane"], active["cost"], 2)  # The cost of one value of each series.
+        active = self.series["seen"] > self.time - _ACTIVE_SECONDS
+        # For each lane, the cost of one value of each series.
+        widths = np.bincount(self.series["lane"], self.series["cost"] * active, 2)
         reserve = min(3 * widths.sum(), burst / 3)
         self.owed = min(self.owed + _STEP_SHARE * income, widths[_STEPS], burst / 4)
         for lane in (_SAMPLES, _STEPS):
@@ -146,9 +147,10 @@ class Thinner(msgspec.Struct):
 
     def _rows_of(self, offers: Table, lanes: Table) -> Table:
         """Each value's row in `series`, which is added if it is new."""
-        known = np.zeros(len(offers), bool)
-        rows, found = columns.find(self.series["series"], offers["series"])
-        self.series["seen"][rows], known[found] = self.time, True
+        known, rows = np.zeros(len(offers), bool), np.empty(len(offers), np.int64)
+        order = np.argsort(offers["series"])  # Searching in order is several times as fast.
+        at, found = columns.find(self.series["series"], offers["series"][order])
+        self.series["seen"][at], known[order[found]], rows[order[found]] = self.time, True, at
         if known.all():
             return rows
         _, first = np.unique(offers["series"][~known], return_index=True)
@@ -218,7 +220,7 @@ class Thinner(msgspec.Struct):
         series["window"][due] = window
         series["sent"] = np.where(kept[first], offers["time"][first], series["sent"])
         _follow_range(series, due, counts, low, high, below > 0, above > 0)
-        self.series[rows[first]] = series
+        columns.put(self.series, rows[first], series)
         return kept
 
     def _spend(self, offers: Table, kept: Table, wanted: Table, floor: float) -> None:
