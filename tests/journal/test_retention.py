@@ -124,6 +124,7 @@ def test_merged_points_that_a_sink_lacks_go_last_and_then_count_as_dropped(
         (step, pytest.approx(job.logged[step][:, 0].mean())) for step in range(lacking, steps)
     ]
     assert bool(lacking) == loses == ("MLflow lacks" in caplog.text)
+    assert ("the only copy of a folded part" if loses else "can be deleted") in command("list", tmp_path)
     curves = sum(len(found) for name, found in synced.points.items() if name.startswith(("k", "time/")))
     assert sum(synced.values("health/dropped_values")[-1:]) == 23 * steps - curves
 
@@ -161,3 +162,42 @@ def test_keys_that_have_no_room_even_as_windows_are_counted(tmp_path):
     job.close()
     found = sum(int(line["folded"] or 1) for line in export(tmp_path))
     assert f"{10_000 - found:,} values are absent" in command("export", tmp_path)
+
+
+@pytest.mark.parametrize("kills", [1, 2])
+def test_a_new_hub_can_add_a_lagging_ranks_values_to_a_full_journal(tmp_path, kills):
+    job, dice = Simulation(tmp_path, 2, max_journal_size=40_000), np.random.default_rng(0)
+    for second in range(140):
+        for rank, step in zip(job.ranks, (second, second - 70), strict=True):
+            if 0 <= step < 70:
+                rank.log({f"k{index}": dice.random() for index in range(30)}, step)
+        job.advance(1, interval=1)
+        job.keep_up()
+        if second in (72, 110)[:kills]:
+            job.crash_hub()
+    assert "health/dropped_values" not in job.close().keys and job.size() <= 40_000
+    assert sum(int(line["folded"] or 1) for line in export(tmp_path, "-k", "k0")) == 140
+
+
+def test_keys_that_never_repeat_take_no_room_from_those_that_do(tmp_path):
+    job = Simulation(tmp_path, 1, max_journal_size=100_000)
+    for step in range(120):
+        once, late = {f"{step}/{index}": index / 7 for index in range(50)}, {"late": 1} if step >= 60 else {}
+        job.ranks[0].log({**once, "loss": step, **late}, step)
+        job.advance()
+        job.keep_up()
+    job.close()
+    lines = export(tmp_path, "-k", "loss", "-k", "late")
+    counts = [
+        sum(int(line["folded"] or 1) for line in lines if line["key"] == key) for key in ("loss", "late")
+    ]
+    assert counts == [120, 60] and "values are absent" in command("export", tmp_path)
+
+
+def test_values_that_a_rank_has_dropped_are_stated_afterwards(tmp_path):
+    job = Simulation(tmp_path, 1, max_buffered_values=60)
+    for step in range(100):
+        job.ranks[0].log({"loss": step}, step)
+    dropped = job.close().values("health/dropped_values")[-1]
+    assert dropped and f"{dropped:.0f} values were dropped" in command("export", tmp_path)
+    assert f"{dropped:.0f} values were dropped" in command("summary", tmp_path)

@@ -39,9 +39,6 @@ class LongRun(Simulation):
                 self.advance(1, interval=1)
                 self.keep_up(owed_from)
 
-    def size(self):
-        return sum(path.stat().st_size for path in self.attempt.folder.iterdir())
-
     def _step(self):
         ranks, step = len(self.ranks), self.step
         values = self._dice.random((ranks, len(self._names)))

@@ -116,6 +116,9 @@ class Simulation:
         self.pipeline.note_readers([self._position, *owed_from])
         self.pipeline.upkeep.run(last=last)
 
+    def size(self):
+        return sum(path.stat().st_size for path in self.attempt.folder.iterdir())
+
     def crash_hub(self):
         self.run()
         self.pipeline = Pipeline(self.attempt, self.manifest, self.clock, self.now)

@@ -16,6 +16,7 @@ from trackmerge.journal.attempt import Attempt, attempts, run_name
 from trackmerge.journal.blocks import JournalError
 from trackmerge.journal.runs import find_run, runs_in
 from trackmerge.model.redaction import printable
+from trackmerge.publish.feed import lost_to
 from trackmerge.publish.resend import has_unsent
 from trackmerge.report.account.whole import outcome_of
 
@@ -60,8 +61,13 @@ def _state(journal: builtins.list[Attempt]) -> str:
         merge_remainder(attempt)
         if any(has_unsent(attempt, sink) for sink in range(len(attempt.manifest().sinks))):
             return "has unsent values: run trackmerge sync"
+    if any(lost_to(attempt, sink) for attempt in journal for sink in range(len(attempt.manifest().sinks))):
+        return "the only copy of a folded part"
     copies = journal[0].copies()
-    copied = any(not any(has_unsent(attempt, copy.run) for attempt in journal) for copy in copies)
+    copied = any(
+        not any(has_unsent(attempt, copy.run) or lost_to(attempt, copy.run) for attempt in journal)
+        for copy in copies
+    )
     if not copied and not all(attempt.manifest().sinks for attempt in journal):
         return "the only copy"
     return "all sent: can be deleted"

@@ -76,6 +76,8 @@ class Pipeline:
         self._marks = deque(
             [_Mark(left.checkpoint.position - left.checkpoint.history, -left.history_bytes, now)]
         )
+        # The records whose points lack a rank, each with when it was appended.
+        self._incomplete = deque([] if left.incomplete_from is None else [(left.incomplete_from, now)])
         self._rotate(now)
 
     @property
@@ -147,7 +149,7 @@ class Pipeline:
         due |= self._rotated < min(self._hole_written + 1, now)
         if due and not self._ended:
             self._rotate(now)
-        self.upkeep.needed_from = self.journal.frames.replayed_from
+        self.upkeep.needed_from = self._needed_from(now)
 
     def note_readers(self, owed_from: list[int]) -> None:
         """Takes the first position that each sink may still need."""
@@ -169,7 +171,8 @@ class Pipeline:
         if self.merger.idle and not self.journal.given_up:
             # The frames go, so that their records can be folded.
             self._rotate(self._now, settled=self._now + 1)
-            self.upkeep.needed_from = self.journal.frames.replayed_from
+            self._incomplete.clear()
+            self.upkeep.needed_from = self._needed_from(self._now)
 
     def save_status(self, outcome: Outcome | None = None, *, delivering: bool = False) -> bool:
         ranks = [rank.status for rank in self.roster.ranks]
@@ -177,6 +180,7 @@ class Pipeline:
             self._clock.wall(), socket.gethostname(), os.getpid(), ranks, self._recent[0], outcome
         )
         status.delivering, status.missing, status.unmerged = delivering, self.missing, self.unmerged
+        status.dropped = self._late + self.roster.dropped()
         return self._attempt.save_status(status)
 
     def close(self, outcome: Outcome) -> bool:
@@ -190,7 +194,13 @@ class Pipeline:
         """Values that reached a hub, but that the journal lacks."""
         return self._before.missing + self.roster.missing + self.records.missing + self._abandoned
 
+    @property
+    def _late(self) -> int:
+        return self._before.late + self.merger.dropped
+
     def _append(self, record: Record) -> None:
+        if self.merger.lacks_a_rank(record.points):
+            self._incomplete.append((self.records.end, self._now))
         self.records.append(record)
         self.journal.commit(self._now)
 
@@ -240,15 +250,28 @@ class Pipeline:
             receipts=self.roster.receipts(),
             missing=self.missing,
             points=records.points,
+            late=self._late,
         )
         self.journal.rotate(checkpoint, min(self.merger.settled(), now) if settled is None else settled, now)
+
+    def _needed_from(self, now: float) -> int:
+        """A hub that took over would need the records from here on: to replay frames, and to add a late rank."""
+        incomplete, overdue = self._incomplete, self._overdue(now)
+        while incomplete and incomplete[0][1] < overdue:
+            incomplete.popleft()
+        awaited_from = max(incomplete[0][0], self._marks[0].position) if incomplete else self.records.end
+        return min(self.journal.frames.replayed_from, awaited_from)
+
+    def _overdue(self, now: float) -> float:
+        """Points that were published before this time are no longer sure to take a late rank's values."""
+        return min(self.roster.caught_up(), now) - self.merger.lag_allowed
 
     def _history_start(self, now: float) -> int:
         """The position from which a new hub should restore the points, so that late values can correct them."""
         marks, size = self._marks, self.records.appended_bytes
         if marks[-1].position != self.records.end:
             marks.append(_Mark(self.records.end, size, now))
-        overdue = min(self.roster.caught_up(), now) - self.merger.lag_allowed
+        overdue = self._overdue(now)
         while len(marks) > 1 and size - marks[0].appended_bytes > (
             _LEAST_HISTORY_BYTES if marks[1].now < overdue else _MOST_HISTORY_BYTES
         ):

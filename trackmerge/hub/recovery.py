@@ -99,9 +99,14 @@ def _restore(
 ) -> Inheritance:
     """Takes back what was published from `start` on."""
     end, points, size = start, checkpoint.points, 0
+    incomplete_from = None
     for record in attempt.stored_records(start):
+        if incomplete_from is None and ingest.merger.lacks_a_rank(record.points):
+            incomplete_from = end
         ingest.restore(record, now, visited=record.end <= checkpoint.position)
         end, size = record.end, size + record.size
         if record.sent is None:
             points = max(points, record.points_before + record.points.curve_points)
-    return Inheritance(paths, checkpoint, end, points, size, recordlog.torn_end(attempt.folder))
+    return Inheritance(
+        paths, checkpoint, end, points, size, incomplete_from, recordlog.torn_end(attempt.folder)
+    )

@@ -37,6 +37,7 @@ class Status(msgspec.Struct):
     outcome: Outcome | None = None  # Set when the job has ended.
     delivering: bool = False  # The job has ended, and its hub is still sending values to a tracker.
     missing: int = 0  # Values that reached a hub, but that the journal lacks.
+    dropped: int = 0  # Values that a rank had no room for, or that came too late to be merged.
     unmerged: int = 0  # Values that the hub left in frames, for lack of time.
 
 

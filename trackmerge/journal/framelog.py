@@ -37,6 +37,7 @@ class Checkpoint(msgspec.Struct):
     receipts: list[Receipt] = []
     missing: int = 0
     points: int = 0  # The `points_before` of the record at `position`.
+    late: int = 0  # The part of `dropped` that came after its point had left the history.
 
 
 def segments(folder: Path) -> list[Path]:

@@ -8,6 +8,8 @@ down to its merged points, and removed only when nothing else can give way. The 
 from __future__ import annotations
 
 import dataclasses
+import sys
+from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, chain
 
@@ -21,7 +23,7 @@ from trackmerge.journal.recordlog import Segment
 from trackmerge.journal.windows import MAX_KEYS, Windows
 from trackmerge.model.config import Config
 from trackmerge.model.notices import Once
-from trackmerge.model.records import Points, Record
+from trackmerge.model.records import Key, Points, Record, Scope
 
 # Shares of the limit. Folding begins early enough to leave room for what is written meanwhile.
 _FOLD_ABOVE, _KEPT_WHOLE, _FOR_WINDOWS = 7 / 8, 1 / 2, 1 / 8
@@ -100,8 +102,7 @@ class Retention:
             self._attempt.folder,
         )
         folded, eras = overview.load(self._attempt, FOLDED, windows=True)
-        bounds = (eras[-1].widest, eras[-1].max_keys) if eras else (_ERA_WIDTH, MAX_KEYS)
-        windows = Windows.empty(*bounds, means=True)
+        windows = Windows.empty(eras[-1].widest if eras else _ERA_WIDTH, means=True)
         summariser, size = Summariser(self._config, folded, windows), 0
         # A correction may lie in the next segment. Those of the last call's next segment are noted twice, harmlessly.
         for record in self._read(following, folded.position):
@@ -165,7 +166,15 @@ def _fitted(eras: list[Era], room: float) -> list[Era]:
 
 
 def _joined(eras: list[Era], widest: int, max_keys: int) -> Era:
-    windows = Windows.empty(widest, max_keys, means=True)
-    for era in eras:
-        windows.add_windows(era.unpack())
+    """If there are too many keys, those with the fewest points are left out."""
+    windows = Windows.empty(widest, sys.maxsize, means=True)
+    parts = [era.unpack() for era in eras]
+    sizes: Counter[Key] = Counter()
+    for part in parts:
+        sizes.update(dict(zip(part.numbers, part.sizes().tolist(), strict=True)))
+    ranked = [key for key, _ in sizes.most_common()]
+    rarest = {key for key in ranked[max_keys:] if key.scope == Scope.USER}
+    for part in parts:
+        windows.add_windows(part, without=rarest)
+    windows.max_keys = max_keys
     return Era.of(sum(era.size for era in eras), windows)

@@ -5,6 +5,7 @@ The journal folds its oldest records into these, and the report draws them.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import NamedTuple
 
 import msgspec
@@ -45,7 +46,8 @@ class Windows(msgspec.Struct):
     def add(self, points: Points) -> None:
         most = np.zeros(len(points.keys), np.int64)
         np.maximum.at(most, points.table["key"], points.table["count"].astype(np.int64))
-        numbers = self._admit(points.keys, most.tolist())[points.table["key"]]
+        sizes = np.bincount(points.table["key"], minlength=len(points.keys))
+        numbers = self._admit(points.keys, most.tolist(), sizes)[points.table["key"]]
         if (homeless := numbers < 0).any():
             self.left_out += int(points.table["count"][homeless].sum())
             points, numbers = points.take(np.flatnonzero(~homeless)), numbers[~homeless]
@@ -60,10 +62,11 @@ class Windows(msgspec.Struct):
         rows = np.repeat(np.arange(3), len(table))
         self.summaries.add(windows, np.tile(indices, 3), rows, summaries, self._summary_width)
 
-    def add_windows(self, other: Windows, attempt: int | None = None) -> None:
-        """With an `attempt`, the other's windows count as that one's."""
+    def add_windows(self, other: Windows, attempt: int | None = None, without: Container[Key] = ()) -> None:
+        """With an `attempt`, the other's windows count as that one's. The keys in `without` are left out."""
         curves = other.curves()
-        numbers = self._admit(list(curves), [len(curve.shares.members) for curve in curves.values()]).tolist()
+        members = [0 if key in without else len(curve.shares.members) for key, curve in curves.items()]
+        numbers = self._admit(list(curves), members, other.sizes()).tolist()
         kept = [curve for curve, number in zip(curves.values(), numbers, strict=True) if number >= 0]
         for curve, number in zip(curves.values(), numbers, strict=True):
             if number < 0 and "count" in (cells := curve.shares.cells):
@@ -74,6 +77,11 @@ class Windows(msgspec.Struct):
         self.summaries.add_grids([curve.summary for curve in kept], numbers, self._summary_width, attempt)
         self.left_out += other.left_out
         self.without_detail |= other.without_detail
+
+    def sizes(self) -> Table:
+        """How many points each key has, in the order of `numbers`."""
+        windows = self.summaries.windows
+        return np.bincount(windows["key"], windows["points"], len(self.numbers))
 
     def curves(self) -> dict[Key, Curve]:
         summaries, shares = self.summaries.split(), self.shares.split()
@@ -96,10 +104,14 @@ class Windows(msgspec.Struct):
     def _share_width(self) -> int:
         return max(min(_CELLS // max(len(self.shares.lines), 1), self._summary_width), LEAST_WIDTH)
 
-    def _admit(self, keys: list[Key], members: list[int]) -> Table:
-        """Each key's number, or -1 if it has no point or no room. Our own keys are few, and always have room."""
+    def _admit(self, keys: list[Key], members: list[int], sizes: Table) -> Table:
+        """Each key's number, or -1 if it has no member or no room.
+
+        The keys with the most points come first. Our own keys are few, and always have room.
+        """
         lines = len(self.shares.lines)
-        for key, count in zip(keys, members, strict=True):
+        for index in np.argsort(-sizes, kind="stable").tolist():
+            key, count = keys[index], members[index]
             if count and key not in self.numbers:
                 room = len(self.numbers) < self.max_keys and (lines + count) * 2 * LEAST_WIDTH <= _CELLS
                 if room or key.scope != Scope.USER:

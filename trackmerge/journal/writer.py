@@ -27,6 +27,7 @@ class Inheritance(NamedTuple):
     end: int  # The position after its last record.
     points: int  # The curve points up to there.
     history_bytes: int  # The size of the records whose points can still be corrected.
+    incomplete_from: int | None  # The position of the first of those in which a point lacks a rank.
     torn: Torn | None
 
 

@@ -27,6 +27,7 @@ from trackmerge.model import columns
 from trackmerge.model.frames import Cells
 from trackmerge.model.notices import Once
 from trackmerge.model.records import (
+    ALONE,
     MAX_KEYS_PER_JOB,
     MAX_KEYS_PER_RANK,
     PART_SHIFT,
@@ -115,6 +116,14 @@ class Merger:
     @property
     def idle(self) -> bool:
         return not (self.inbox.size or self._pending or self._open)
+
+    def lacks_a_rank(self, points: Points) -> bool:
+        """Whether a rank that lags may still add to any of these points."""
+        short = points.table["count"] < len(self._roster.ranks)
+        return bool(
+            short.any()
+            and points.where_key(lambda key: not key.sampled and key.subject != ALONE)[short].any()
+        )
 
     def unmerged(self) -> int:
         """How many values have been added, but not published."""

@@ -236,7 +236,7 @@ class Delivery:
 
     def say_continuing(self) -> None:
         logger.warning(
-            "trackmerge: %s is still taking values, so the hub goes on sending in the background. "
+            "trackmerge: %s has not taken all values yet, so the hub goes on sending in the background. "
             "If it is stopped first, as at the end of a scheduler's job, send the rest with: %s",
             self.address.label,
             registry.sync_command(self.address, self._folder),

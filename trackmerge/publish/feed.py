@@ -63,7 +63,7 @@ class Feed:
         self._page_start, self._page = -1, Page([], [], -1)
         self._points: dict[int, int] = {}  # By the position at which a page began or ended.
         self._unsaved: deque[tuple[int, bytes]] = deque()
-        self._bytes_until_save = 0
+        self._bytes_until_save = self._lost_said = 0
         self._once = Once()
 
     @property
@@ -110,6 +110,8 @@ class Feed:
     def finish(self) -> None:
         """Says what can only be said when the job is over."""
         state = self._router.state if self._router else None
+        if state and state.lost > self._lost_said:
+            self._say_lost(state.lost)
         if state and self._manifest.config.per_rank and state.offered_members and not state.chose_members:
             self._once.warn(
                 "TRACKMERGE_PER_RANK matched no key, so %s has no per-rank series. "
@@ -182,19 +184,29 @@ class Feed:
         for name in [thinner.allowance.name for thinner in state.thinners if thinner.thinned]:
             self._once.warn(
                 "from here on %s gets only some values of the series that trackmerge adds, among them their spikes, "
-                "%s. Your own curves are whole, and the report and `trackmerge export` have the rest.",
+                "%s. Your own curves are not thinned, and the report and `trackmerge export` have the rest.",
                 self._address.label,
                 _WHY_THINNED[name],
                 topic=name,
                 level=logging.INFO,
             )
-        if state.lost:
-            self._once.warn(
-                "%s lacks %s values, which the journal no longer had when their turn came: it had reached "
-                "TRACKMERGE_MAX_JOURNAL_SIZE, or its disk had failed. health/dropped_values counts them.",
-                self._address.label,
-                f"{state.lost:,}",
-            )
+        if state.lost and not self._lost_said:
+            self._say_lost(state.lost)
+
+    def _say_lost(self, count: int) -> None:
+        self._lost_said = count
+        self._once.warn(
+            "%s lacks %s values, which the journal no longer had when their turn came: it had reached "
+            "TRACKMERGE_MAX_JOURNAL_SIZE, or its disk had failed. health/dropped_values counts them.",
+            self._address.label,
+            f"{count:,}",
+            topic=("lost", count),
+        )
+
+
+def lost_to(attempt: Attempt, sink: int | str) -> int:
+    """How many merged values a sink has missed, because the journal no longer had them."""
+    return max((saved.state.lost for saved in _saved_states(attempt, sink)), default=0)
 
 
 def _saved_states(attempt: Attempt, sink: int | str) -> Iterator[_Saved]:

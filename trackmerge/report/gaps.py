@@ -21,6 +21,11 @@ def gaps(attempts: list[Attempt]) -> list[str]:
             notes.append(
                 f"{status.missing:,} values{where} are missing, because the journal could not store them."
             )
+        if status.dropped:
+            notes.append(
+                f"{status.dropped:,} values{where} were dropped, because a rank had no room for them or they came "
+                "too late to be merged."
+            )
         if status.unmerged:
             notes.append(
                 f"{status.unmerged:,} values{where} were not merged before the job ended. "
@@ -40,7 +45,7 @@ def folded_notes(attempts: list[Attempt]) -> list[str]:
         folded, _ = overview.load(attempt, overview.FOLDED, windows=False)
         if folded.position and math.isfinite(span := folded.totals.last_time - folded.totals.first_time):
             where = f"attempt {attempt.folder.name}" if len(attempts) > 1 else "the run"
-            step = "" if folded.step is None else f", up to about step {folded.step:,},"
+            step = "" if folded.step is None else f", in which the leading rank reached step {folded.step:,},"
             notes.append(
                 f"The first {duration(span)} of {where}{step} are folded, because the journal reached its size limit. "
                 "For that part it keeps each window's count, mean and extremes, but not every value."
