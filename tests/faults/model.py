@@ -1,8 +1,8 @@
 """A seeded simulation of ranks, hub, journal and sink, with a fault possible at every I/O call and every message.
 
 The stages and the files are real, and the clock and the network are not. Run the long form with
-`python -m tests.faults.model --faults 10000`, and one job again with `--seed N --faults 1`. For an exact
-repeat set PYTHONHASHSEED both times, since the order of a set changes the size of a compressed file.
+`python -m tests.faults.model --faults 10000`, and one job again with `--seed N --faults 1`. A repeat is
+exact only if it is started in the same way, since an idle rank's frames hold this process's real stack.
 
 One fault is left out, because it is documented to repeat values: a crash of the hub while the sink has rows that
 the disk, after failing for over ten seconds, has yet to get.
