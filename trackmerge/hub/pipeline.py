@@ -76,7 +76,7 @@ class Pipeline:
         self._marks = deque(
             [_Mark(left.checkpoint.position - left.checkpoint.history, -left.history_bytes, now)]
         )
-        # The records whose points lack a rank, each with when it was appended.
+        # For each record in which a point lacks a rank: its position, and when it was appended.
         self._incomplete = deque([] if left.incomplete_from is None else [(left.incomplete_from, now)])
         self._rotate(now)
 
@@ -256,7 +256,10 @@ class Pipeline:
 
     def _needed_from(self, now: float) -> int:
         """A hub that took over would need the records from here on: to replay frames, and to add a late rank."""
-        incomplete, overdue = self._incomplete, self._overdue(now)
+        incomplete = self._incomplete
+        if not incomplete:
+            return self.journal.frames.replayed_from
+        overdue = self._overdue(now)
         while incomplete and incomplete[0][1] < overdue:
             incomplete.popleft()
         awaited_from = max(incomplete[0][0], self._marks[0].position) if incomplete else self.records.end

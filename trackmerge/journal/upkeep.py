@@ -15,9 +15,8 @@ from trackmerge.model.notices import FailOpen
 
 _INTERVAL = 0.5
 _RECORDS_PER_CACHE = 24  # The cache is saved once there are new records of so many times its size.
-_RECORDS_PER_WINDOWS = (
-    8  # With fewer records than this for their size, a reader may as well draw the windows anew.
-)
+# The cache leaves out the windows unless the records are so many times as large. A reader then draws them anew.
+_RECORDS_PER_WINDOWS = 8
 
 
 class Upkeep:

@@ -31,7 +31,8 @@ class Inbox:
 
     def __init__(self) -> None:
         self.size = 0
-        self._waiting: deque[tuple[Sent, float, int]] = deque()  # With when they came, and their number.
+        # For each frame: its cells, when it was received, and how many cells it has.
+        self._waiting: deque[tuple[Sent, float, int]] = deque()
         self._interleaved = True
 
     def add(self, cells: Sent, received: float) -> None:

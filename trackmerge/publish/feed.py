@@ -63,7 +63,8 @@ class Feed:
         self._page_start, self._page = -1, Page([], [], -1)
         self._points: dict[int, int] = {}  # By the position at which a page began or ended.
         self._unsaved: deque[tuple[int, bytes]] = deque()
-        self._bytes_until_save = self._lost_said = 0
+        self._bytes_until_save = 0
+        self._lost_said = 0  # The count in the last warning about lost values.
         self._once = Once()
 
     @property

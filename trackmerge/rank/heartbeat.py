@@ -56,7 +56,7 @@ class HeartbeatMonitor:
         self._activity = activity
         self._thread = thread or threading.get_ident()
         native_ids = {each.ident: each.native_id for each in threading.enumerate()}
-        # After a fork, Python may report the parent's.
+        # On Linux the main thread's id is the process's. After a fork, Python may still report the parent's.
         native_ids[threading.main_thread().ident] = os.getpid()
         self._transfers = Transfers(native_ids.get(self._thread))
         self._explains = "stall" not in config.disabled_checks
