@@ -26,6 +26,8 @@ def described(run):
 
 
 def program(rank):
+    import glob
+
     def open_run():
         return inside.open_wandb(name="my run")
 
@@ -35,7 +37,7 @@ def program(rank):
             tracker.log({"loss": step + rank}, step=step)
             if step == 2 and rank == 0:
                 tracker.flush()
-                inside.until(lambda: any(name.endswith("-ranks") for name in os.listdir("wandb")))
+                inside.until(lambda: glob.glob("wandb/*-ranks/trackmerge-service"))
                 os.kill(inside.hub_pid(), 9)
         if rank == 0:
             assert sys.modules["wandb"].run is tracker.target[0]
@@ -61,6 +63,21 @@ def test_one_companion_holds_our_keys_outside_the_sweep_and_through_a_restart_of
     assert (len(read_wandb(copy, first).values("loss")), read_wandb(copy, second).values("loss")) == (6, [])
     assert read_wandb(copy, second).values("ranks/loss/rank_0") == list(range(6))
     assert read_wandb(copy).exit_codes == [0, 0]
+
+
+def test_a_companion_that_a_dead_hub_left_half_open_is_opened_anew(job, recent_wandb):
+    def program(rank):
+        import subprocess
+
+        run = inside.open_wandb(id="mine")
+        dies = "wandb.sdk.interface.interface.InterfaceBase.deliver_run = lambda *_: os._exit(0)"
+        subprocess.run([sys.executable, "-c", f"import os, wandb; {dies}; wandb.init(id='mine-ranks')"])
+        with trackmerge.wrap(run, layout="runs", close_timeout=25) as tracker, tracker.timed("work"):
+            tracker.log({"loss": 1})
+        run.finish()
+
+    job.run(program)
+    assert len(read_wandb(job.folder, "mine-ranks").values("time/work_ms")) == 1, job.output()
 
 
 def killed(rank):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from pathlib import Path
 from typing import Any
 
 from trackmerge.backends.wandb import private
@@ -16,6 +17,8 @@ from trackmerge.model.redaction import brief
 TOO_OLD = "a companion run needs wandb 0.19.10 or later: pip install -U wandb"
 # The user's rows wait meanwhile, and W&B would retry a refusal for a minute and a half.
 _OPENING_TIMEOUT = 15
+# In the folder of a companion that is fully open, with the address of the service that has it.
+_OPEN_MARK = "trackmerge-service"
 _REFUSAL = re.compile(r"\b(403|409|410)\b|PERMISSION_ERROR|created and deleted")
 
 
@@ -64,6 +67,8 @@ class Companion(WandbWriter):
     def end(self, outcome: Outcome) -> None:
         run, self._run = self._run, None
         if run is not None:
+            for mark in self._open_marks():
+                mark.unlink(missing_ok=True)
             with private.keeping_resume_file(self.address.options.get("folder", ".")):
                 run.finish(exit_code=EXIT_CODES[outcome])
 
@@ -81,7 +86,7 @@ class Companion(WandbWriter):
 
     def _init_or_attach(self) -> Any:
         try:
-            return self._init(
+            run = self._init(
                 self._id,
                 name=f"{self.address.name or self.address.run} (ranks)",
                 job_type="trackmerge",
@@ -89,6 +94,15 @@ class Companion(WandbWriter):
                 symlink=False,  # `wandb/latest-run` stays the user's.
             )
         except Exception as error:
-            if self._resume or "in use" not in str(error):
+            # An earlier hub may have left it open. If that hub died while opening it, attaching would hang.
+            if self._resume or "in use" not in str(error) or not self._open_marks():
                 raise
-        return private.attach(self._id, self.address.options["folder"])  # An earlier hub has left it open.
+            return private.attach(self._id, self.address.options["folder"])
+        if not self._resume:
+            Path(run.dir).with_name(_OPEN_MARK).write_text(os.environ.get(private.SERVICE, ""))
+        return run
+
+    def _open_marks(self) -> list[Path]:
+        marks = Path(self.address.options.get("folder", ".")).glob(f"*wandb/*run-*-ranks/{_OPEN_MARK}")
+        own = [mark for mark in marks if mark.parent.name.endswith(self._id)]
+        return [mark for mark in own if mark.read_text() == os.environ.get(private.SERVICE)]
