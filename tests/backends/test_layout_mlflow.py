@@ -11,6 +11,7 @@ import trackmerge
 from tests.support import inside
 from tests.support.journals import STARTED, Journal
 from tests.support.runs import family, read_mlflow
+from tests.support.simulation import any_sink
 from trackmerge.backends import registry
 from trackmerge.backends.mlflow import writer
 from trackmerge.backends.mlflow.backend import address_of
@@ -170,7 +171,7 @@ def test_a_deleted_child_does_not_hold_up_the_other_runs(mlflow, caplog):
     journal = mlflow.journal(2).log("loss", [[1, 3]]).log("loss", [[2, 4]], [1])
     journal.close()
     sink = registry.writer_for(journal.manifest.sinks[0], journal.manifest, live=True)
-    first, second = map(Router(journal.manifest, None).rows, journal.attempt.records())
+    first, second = map(Router(journal.manifest, any_sink()).rows, journal.attempt.records())
     sink.write(first)
     mlflow.client.delete_run(family(read_mlflow(mlflow.uri))[1]["rank 0"].id)
     sink.write(second)

@@ -6,6 +6,7 @@ import signal
 import trackmerge
 from tests.support import inside
 from tests.support.jobs import ROOT
+from tests.support.simulation import any_sink
 from trackmerge.journal.attempt import Attempt
 from trackmerge.publish.resend import has_unsent
 
@@ -36,7 +37,7 @@ def test_a_new_backend_is_written_from_the_hub_survives_its_death_and_is_complet
         return job.sink("toy/run.jsonl").values("writer")[-1]
 
     def cursor_is_saved():
-        return not has_unsent(Attempt(job.journal() / "1"), 0)
+        return not has_unsent(Attempt(job.journal() / "1"), 0, any_sink())
 
     for folder in ("site", "toy"):
         (job.folder / folder).mkdir()

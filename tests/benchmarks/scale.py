@@ -19,6 +19,7 @@ import numpy as np
 import psutil
 import zmq
 
+from tests.support.simulation import any_sink
 from trackmerge.journal.attempt import Attempt
 from trackmerge.model import keys
 from trackmerge.model.config import Config
@@ -158,7 +159,7 @@ def check(attempt, ranks, rate, total):
     """Holds the journal to a calculation that shares no code with the hub."""
     holders = {key: np.array([r for r in range(ranks) if key in key_numbers(r)]) for key in range(KEYS + 1)}
     merged, counts, sent = {}, {}, 0
-    router = Router(attempt.manifest(), None)
+    router = Router(attempt.manifest(), any_sink())
     for record in attempt.records():
         for row in map(keys.named, router.rows(record)):
             curves = {name: got for name, got in row.values.items() if name.startswith(("train/", "rate/"))}

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
 from tests.support.commands import command, export, stdout, summary
-from tests.support.simulation import replayed
+from tests.support.simulation import any_sink, replayed
 from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal import legacy
 from trackmerge.journal.attempt import Attempt, attempts
@@ -58,7 +58,7 @@ def test_the_sample_of_each_version_opens_whole(attempt, caplog):
     assert points.shares[:2].tolist() == [(0, 0.0, 2.0), (1, 1.0, 2.0)]
     manifest = attempt.manifest()
     assert (manifest.world_size, manifest.sinks[0].kind) == (2, "mlflow")
-    assert has_unsent(attempt, 0)
+    assert has_unsent(attempt, 0, any_sink())
     assert [rank.host for rank in attempt.status().ranks] == ["host", "host"]
     assert "damaged" not in caplog.text
 
@@ -97,7 +97,7 @@ def test_the_folded_sample_opens_whole(tmp_path, synced):
 
 
 def test_each_version_gives_its_series_as_fields(attempt):
-    router = Router(attempt.manifest(), None)
+    router = Router(attempt.manifest(), any_sink())
     found = {
         series
         for record in attempt.records(rows=True)

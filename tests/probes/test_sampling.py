@@ -116,7 +116,7 @@ def test_tensors_that_stray_onto_card_0_do_not_make_it_another_ranks_card(monkey
         monkeypatch.setattr(cuda, "started", lambda: torch_cuda(mebibytes[rank], current[rank]))  # noqa: B023
         (devices := cuda.Devices()).begin()
         (probe := gpu.GpuProbe(devices, rank)).read()
-        assert probe.uuids == {0: f"card {rank}"}
+        assert {part: card.uuid for part, card in probe.parts.items()} == {0: f"card {rank}"}
 
 
 def holding(rank):

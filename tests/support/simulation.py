@@ -11,7 +11,7 @@ from trackmerge.model import keys
 from trackmerge.model.clock import Clock
 from trackmerge.model.config import Config
 from trackmerge.model.frames import CALL, Origin
-from trackmerge.model.manifest import Manifest
+from trackmerge.model.manifest import Address, Manifest
 from trackmerge.model.records import CELL, Key, Series, SeriesRow
 from trackmerge.publish.router import Router
 from trackmerge.rank.context import RankContext
@@ -32,6 +32,11 @@ class SetClock(Clock):
 
     def sleep(self, seconds):
         self.now += seconds + 1e-5  # No real sleep is exact, and none takes no time.
+
+
+def any_sink(volume=None):
+    """One that takes every value at its own step."""
+    return Address("object", "the sink", volume=volume)
 
 
 def row(step, time, values):
@@ -87,7 +92,7 @@ class Simulation:
         self.attempt.save_manifest(self.manifest)
         self.ranks = [Rank(number, self.manifest.config, self.clock) for number in range(world_size)]
         self.pipeline = Pipeline(self.attempt, self.manifest, self.clock, self.now)
-        self._router, self._position, self._run = Router(self.manifest, None), 0, Run()
+        self._router, self._position, self._run = Router(self.manifest, any_sink()), 0, Run()
 
     @property
     def now(self):
@@ -145,7 +150,7 @@ class Simulation:
 
 def replayed(attempt, volume=None):
     """What a new sink gets from the journal's files."""
-    run, router = Run(), Router(attempt.manifest(), volume)
+    run, router = Run(), Router(attempt.manifest(), any_sink(volume))
     for record in attempt.records(rows=True):
         add_rows(run, router.rows(record))
     return run

@@ -8,6 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+import msgspec
+
 from trackmerge.backends.writer import Fault, Writer
 from trackmerge.model.findings import Finding
 from trackmerge.model.records import Outcome, Scope, Series, SeriesRow
@@ -44,7 +46,7 @@ class RowSplitter(Generic[Run]):
                 if not self._written or (series, row.step, row.time) not in self._written:
                     parts.setdefault(self._run_of(series), {})[series] = value
             for run, values in parts.items():
-                divided.setdefault(run, []).append(SeriesRow(row.step, row.time, values, row.axes))
+                divided.setdefault(run, []).append(msgspec.structs.replace(row, values=values))
         return divided
 
 

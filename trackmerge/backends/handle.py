@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from trackmerge.backends.writer import Writer
-from trackmerge.model.frames import AxisNote
 from trackmerge.model.manifest import Address
 from trackmerge.model.records import Outcome, SeriesRow
+from trackmerge.model.run_calls import CallQueue, Order, Queued
 
 
 class Ending(NamedTuple):
@@ -47,6 +47,10 @@ class RunHandle:
         """Logs text or media, which is not merged."""
         raise NotImplementedError
 
+    def pass_later(self, key: str, value: Any, step: int | None, *, implied: int) -> Callable[[], None]:
+        """Gives what another thread calls to log it. Without a `step`, the key has got to the `implied` one."""
+        return functools.partial(self.pass_through, key, value, implied)
+
     def log_directly(self, rows: list[SeriesRow], step: int | None) -> None:
         """Logs numbers when trackmerge is disabled. `step` is the one that the user gave."""
         if writer := self.local_writer():
@@ -59,35 +63,33 @@ class RunHandle:
 class FrameworkCall(NamedTuple):
     """A framework's call on its logger, whose numbers are merged and so do not reach the run from here."""
 
-    numbers: Mapping[str, Any]
-    step: int | None
-    has_more: bool  # Its other values go to the logger next.
+    has_step: bool  # Otherwise the step at which its numbers merge is not the framework's own.
+    has_more: bool  # More of its values follow, merged or through the logger.
     options: Mapping[str, Any] | None = None  # Further arguments, by the backend's kind.
 
 
 class CallFollower(Protocol):
-    """Follows rank 0's calls on a run that counts its own steps, as W&B's does. Other trackers need none."""
+    """Queues rank 0's calls on a run that counts its own steps, as W&B's does. Other trackers need none."""
 
     def watch(self, on_finish: Callable[[Outcome], None]) -> None:
-        """Starts to follow the user's own calls. It calls `on_finish` before the user ends the run for good."""
+        """Calls `on_finish` before the user ends the run for good."""
 
-    def follow_logs(self, correct: Callable[[AxisNote], None]) -> bool:
-        """Says whether to call the two `observe` methods. `correct` takes a note that replaces one of theirs."""
+    def begin_queueing(self, queue: CallQueue, drain: Callable[[], None]) -> Order:
+        """From now on the user's calls go into the queue. `drain` delivers them, if the run is wrapped again."""
 
-    def observe_log(self, names: tuple[str, ...], values: Sequence[Any], step: int | None) -> AxisNote | None:
-        """Sees each `Tracker.log` on rank 0, so it must do no I/O.
+    def queue_log(
+        self, time: float, step: int | None, framework: FrameworkCall | None, *, has_numbers: bool
+    ) -> Queued | None:
+        """Gives a merged call its turn. It runs in `Tracker.log`, so it must do no I/O."""
 
-        The result says where the values lie on the run's x axes, if that is not simply their step.
-        """
-
-    def observe_framework(self, call: FrameworkCall) -> AxisNote | None:
-        """Like `observe_log`, for a framework's call on its logger."""
+    def end_queueing(self) -> None:
+        """Sends the run those of the user's own calls that the hub has not written. Later ones go straight there."""
 
     def tend(self) -> None:
         """Called a few times a second off the training thread, and before each delivery that is waited for."""
 
-    def relaying(self) -> AbstractContextManager[None]:
-        """While it lasts, this thread's calls on the run carry merged rows, and are not the user's own."""
+    def writer_through(self, log: Callable[[dict[str, float], int], object]) -> Writer:
+        """A writer in rank 0 that hands values and their step to a logger of the user's, which writes to the run."""
 
 
 def is_media(value: object) -> bool:

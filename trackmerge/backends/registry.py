@@ -38,7 +38,7 @@ def writer_for(address: Address, manifest: Manifest, *, live: bool) -> Writer:
     """A writer in the sink's layout, for the hub or a command. `live` says that rank 0 is still running."""
     backend = backend_of(address)
     own = backend.writer(address, manifest, live=live)
-    if address.layout == "keys" or not isinstance(backend, SideRuns):
+    if address.layout == "keys" or len(own.parts) > 1 or not isinstance(backend, SideRuns):
         return own
     beside = backend.beside(own, manifest, live=live)
     return beside if address.layout == "beside" else SplitWriter(own, beside)

@@ -34,6 +34,11 @@ class Writer:
         """The writer of the user's own run, and then that of any runs beside it."""
         return (self,)
 
+    @property
+    def has_runs_beside(self) -> bool:
+        """Whether it may have opened runs of ours, which need an `end`."""
+        return self.address.layout != "keys"
+
     def holder(self, series: Series) -> Writer:
         """The writer of the run that holds this series."""
         return self
@@ -51,6 +56,9 @@ class Writer:
     def write(self, rows: list[SeriesRow]) -> None:
         """If it raises, the same values are offered again."""
         raise NotImplementedError
+
+    def expect_repeats(self, address: Address, ended: float) -> None:
+        """The next rows may have been written before, by the attempt that had this address and ended then."""
 
     def take_refused(self) -> int:
         """How many values `write` has passed over since the last call, because the tracker would refuse them."""

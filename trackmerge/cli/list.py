@@ -59,13 +59,13 @@ def _state(journal: builtins.list[Attempt]) -> str:
         return "in use"
     for attempt in journal:
         merge_remainder(attempt)
-        if any(has_unsent(attempt, sink) for sink in range(len(attempt.manifest().sinks))):
+        if any(has_unsent(attempt, *sink) for sink in enumerate(attempt.manifest().sinks)):
             return "has unsent values: run trackmerge sync"
     if any(lost_to(attempt, sink) for attempt in journal for sink in range(len(attempt.manifest().sinks))):
         return "the only copy of a folded part"
     copies = journal[0].copies()
     copied = any(
-        not any(has_unsent(attempt, copy.run) or lost_to(attempt, copy.run) for attempt in journal)
+        not any(has_unsent(attempt, copy.run, copy) or lost_to(attempt, copy.run) for attempt in journal)
         for copy in copies
     )
     if not copied and not all(attempt.manifest().sinks for attempt in journal):

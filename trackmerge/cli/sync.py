@@ -83,10 +83,12 @@ def _replay(journal: list[Attempt], backend: Backend, project: str | None) -> bo
     address, job = backend.place_for_copy(project, config), journal[-1].manifest()
     address.owned, address.name = True, job.name
     address.layout = backend.layout(address, config if "layout" in config.chosen else job.config)
+    if address.order and any(attempt.old_rows.path.exists() for attempt in journal):
+        address.order = address.volume = None  # Formats 1 and 2 have stored rows, which keep to no order.
     stored = backend.without_credentials(address)
     earlier = [c for c in first.copies() if registry.backend_of(c) is backend and c.options == stored.options]
     if earlier:  # A repeat must send the same rows, whatever the settings are now.
-        address.layout, address.volume = earlier[0].layout, earlier[0].volume
+        address.layout, address.volume, address.order = earlier[0].layout, earlier[0].volume, earlier[0].order
     try:
         address.run = stored.run = (
             earlier[0].run if earlier else backend.make_run(address, first.manifest().started)
@@ -104,7 +106,7 @@ def _send(stretches: list[_Stretch]) -> bool:
     """Sends the attempts of one run in turn, and says whether nothing is left."""
     last, _, address = stretches[-1]
     name = f"{address.label} {f'run {address.run}' if address.run else ''}".strip()
-    unsent = [stretch for stretch in stretches if has_unsent(stretch.attempt, stretch.cursor)]
+    unsent = [stretch for stretch in stretches if has_unsent(*stretch)]
     backend = registry.backend_of(address)
     if not backend.reopens:
         advice = f"it lived inside the job and cannot be reopened. Replay the journal with {_REPLAY}"
@@ -117,7 +119,7 @@ def _send(stretches: list[_Stretch]) -> bool:
     sent, error = _deliver(unsent, writer)
     outcome = last.status().outcome or "killed"
     try:
-        if (address.owned or address.layout != "keys") and not error:
+        if (address.owned or writer.has_runs_beside) and not error:
             writer.end(outcome)
         writer.close(outcome)
     except Exception as failure:
@@ -134,12 +136,12 @@ def _send(stretches: list[_Stretch]) -> bool:
 def _deliver(unsent: list[_Stretch], writer: Writer) -> tuple[int, str]:
     sent, console = 0, Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        for attempt, cursor, _ in unsent:
+        for attempt, cursor, address in unsent:
             task, share = (
                 progress.add_task(f"Sending attempt {attempt.folder.name}", total=1),
                 attempt.progress(),
             )
-            delivery = Resender(attempt, cursor, writer)
+            delivery = Resender(attempt, cursor, address, writer)
             status = delivery.run(_PATIENCE, lambda at: progress.update(task, completed=share(at)))  # noqa: B023
             sent += delivery.sent - status.dropped
             if status.error:

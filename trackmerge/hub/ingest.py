@@ -12,7 +12,6 @@ from trackmerge.diagnosis.findings import Diagnosis
 from trackmerge.diagnosis.rule import Evidence
 from trackmerge.diagnosis.waiting import Step, Surveys
 from trackmerge.diagnosis.work import Windows
-from trackmerge.hub.axes import AxisMemory
 from trackmerge.hub.remarks import RemarkChecks
 from trackmerge.hub.wait_cells import WaitCells
 from trackmerge.journal.recordlog import segment_size
@@ -25,12 +24,15 @@ from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Frame
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.notices import FailOpen
-from trackmerge.model.records import MAX_KEYS_PER_JOB, Points, Record
+from trackmerge.model.records import MAX_KEYS_PER_JOB, UNLABELLED, Points, Record, Seat
+from trackmerge.model.run_calls import Horizon, RunCall
 from trackmerge.wire.messages import Refused
 
 logger = logging.getLogger(__name__)
 
 _DROPPED_INTERVAL = 5.0
+_HORIZON_INTERVAL = 1.0
+_SEATS_INTERVAL = 600.0  # They are repeated, since the record that had them may be folded.
 _BYTES_PER_SHARE = 16  # With its part of the point, in a small job.
 
 
@@ -48,7 +50,12 @@ class Ingest:
         self.findings: list[Finding] = []
         self._emit, self._clock = emit, clock
         self._shares_per_record = segment_size(config.max_journal_size) // _BYTES_PER_SHARE
-        self._axes = AxisMemory()
+        self._calls: list[RunCall] = []  # For the next record.
+        self._has_ordered_sink = any(address.order for address in manifest.sinks)
+        self._horizon_at, self._is_complete = now, False
+        self._has_rank_series = manifest.world_size <= config.max_rank_series
+        self._seats: dict[int, Seat] = {}
+        self._seats_at = now
         self._diagnosis = Diagnosis(self.roster, config)
         self._surveys, self._windows = Surveys(self.roster), Windows(self.roster)
         self._waits = WaitCells(self.merger, config.every_n_steps)
@@ -81,8 +88,7 @@ class Ingest:
         if not self.roster.hear(frame, now, wall):
             return False
         self.merger.add(rank, numbers, frame.finished, frame.open, now)
-        for note in frame.axes:
-            self._axes.add(note)
+        self._calls += frame.calls
         if frame.remarks:
             with self._comparing:
                 self._remarks.hear(rank, frame.remarks, now)
@@ -109,7 +115,7 @@ class Ingest:
             self._publish(now, everything, until)
 
     def review(self, now: float, dropped_elsewhere: int, *, closing: bool) -> None:
-        """Emits what comes of time passing: findings, and the count of dropped values."""
+        """Emits what comes of time passing: findings, the count of dropped values, and how far merging has got."""
         self._diagnosis.examine(Evidence(now, self._clock.wall(), closing=closing))
         with self._comparing:
             self._remarks.check(now, closing=closing)
@@ -122,8 +128,22 @@ class Ingest:
                     f"{MAX_KEYS_PER_JOB:,}",
                 )
             self._dropped, self._dropped_at = dropped, now
-        if (findings := self._take_findings()) or has_risen:
-            self._record(Points.empty(), findings, self.roster.any_ended())
+        findings = self._take_findings()
+        has_news = bool(findings or has_risen or self._calls)
+        horizon = self._horizon(now, closing=closing, has_news=has_news)
+        if has_news or horizon:
+            self._record(Points.empty(), findings, self.roster.any_ended(), now, horizon)
+
+    def _horizon(self, now: float, *, closing: bool, has_news: bool) -> Horizon | None:
+        """Every journal ends with a complete one, so that `sync --to` can fill a run that counts its steps."""
+        if closing and self.merger.idle:
+            return Horizon(complete=True) if has_news or not self._is_complete else None
+        if not self._has_ordered_sink or now - self._horizon_at < _HORIZON_INTERVAL or self.merger.behind:
+            return None
+        if self.roster.handing_over(now):
+            return None
+        self._horizon_at = now
+        return Horizon(self.merger.lowest_step() if self.roster.is_heard() else UNLABELLED)
 
     def _publish(self, now: float, everything: bool, until: float) -> None:
         ranks_ended = self.roster.any_ended()
@@ -135,7 +155,7 @@ class Ingest:
                 with self._measuring:
                     self._waits.observe(points)
                 for part in self._parts(points):
-                    self._record(part, self._take_findings(), ranks_ended)
+                    self._record(part, self._take_findings(), ranks_ended, now)
             if self._clock.monotonic() > until:
                 return
 
@@ -154,9 +174,21 @@ class Ingest:
         self.findings += findings
         return findings
 
-    def _record(self, points: Points, findings: list[Finding], ranks_ended: bool) -> None:
+    def _record(
+        self,
+        points: Points,
+        findings: list[Finding],
+        ranks_ended: bool,
+        now: float,
+        horizon: Horizon | None = None,
+    ) -> None:
         record = Record(self._clock.wall(), self.roster.last_step, points, findings, dropped=self._dropped)
         record.names = list(filter(keys.could_be_ours, self.keys.take_new_names()))
-        record.ranks_ended = ranks_ended
-        record.axes, record.point_axes = self._axes.of(points)
+        record.ranks_ended, record.horizon = ranks_ended, horizon
+        record.calls, self._calls = self._calls, []
+        self._is_complete = bool(horizon and horizon.complete)
+        seats = self.roster.seats
+        if self._has_rank_series and (seats != self._seats or now - self._seats_at > _SEATS_INTERVAL):
+            record.seats = self._seats = dict(seats)
+            self._seats_at = now
         self._emit(record)

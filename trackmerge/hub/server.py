@@ -192,12 +192,17 @@ class Hub:
             return Fetched(self._sinks[message.sink].feed(message.status))
         if isinstance(message, Configure):
             self._configure(message)
-            return Progress()
+            return self._progress()
         if message != self._drain and not (self._drain and self._drain.outcome):
             self._begin(message)
         self._told_done = self._done or self._continuing
+        return self._progress()
+
+    def _progress(self) -> Progress:
         ended = [number for number, sink in enumerate(self._sinks) if sink.ended]
-        return Progress(self._told_done, ended, self._continuing)
+        refusing = [number for number, sink in enumerate(self._sinks) if sink.status.lasting]
+        written = [sink.calls_written for sink in self._sinks]
+        return Progress(self._told_done, ended, self._continuing, written, refusing)
 
     def _stand_beside(self, address: Address) -> None:
         """The first run that any rank tells of in each tracker gets ours beside it, with all that came before."""
@@ -225,7 +230,8 @@ class Hub:
     def _configure(self, message: Configure) -> None:
         for sink, address, credentials in zip(self._sinks, message.sinks, message.credentials, strict=False):
             sink.configure(address, credentials)
-        self._save_manifest()
+        if message.sinks:
+            self._save_manifest()
 
     def _tick(self) -> None:
         self._read_clock()

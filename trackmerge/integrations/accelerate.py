@@ -86,8 +86,9 @@ class AcceleratorAdapter(Adapter):
             numbers, values = split(values)
             # Each tracker shows a nested dict in its own way, so it goes to them as well.
             nested = {key: _numbers_in(value) for key, value in values.items() if isinstance(value, Mapping)}
-            axes = self.observe(FrameworkCall(numbers, step, bool(values), log_kwargs))
-            self.log({**numbers, **nested}, step, Rule(), axes)
+            self.log(
+                {**numbers, **nested}, step, Rule(), FrameworkCall(step is not None, bool(values), log_kwargs)
+            )
             if not values:
                 return
         with try_lock(self._trackers_lock, _LOCK_TIMEOUT):

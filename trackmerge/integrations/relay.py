@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import numbers
 import threading
 import time
@@ -79,16 +80,18 @@ class Relay(RunHandle):
     ) -> None:
         address = custom.address_of(owner, beneath.address.run if beneath else "")
         interval = config.sample_interval or 1.0
-        sample_writer = beneath.local_writer() if beneath else None
-        address.volume = beneath.address.volume if beneath else None
-        follower = beneath.follower if beneath else None
+        self._beneath, self.follower = beneath, beneath.follower if beneath else None
 
-        def relay(values: dict[str, float], step: int) -> None:
-            with follower.relaying() if follower else contextlib.nullcontext():
+        def locked_write(values: dict[str, float], step: int) -> None:
+            with lock:
                 write(values, step)
 
-        super().__init__(owner, address, _LoggerWriter(address, relay, save, lock, interval, sample_writer))
-        self._beneath, self.follower = beneath, follower
+        if self.follower:
+            direct: Writer | None = self.follower.writer_through(locked_write)
+        else:
+            direct = beneath.local_writer() if beneath else None
+        address.volume = beneath.address.volume if beneath else None
+        super().__init__(owner, address, _LoggerWriter(address, locked_write, save, lock, interval, direct))
 
     def takes(self, value: object) -> bool:
         return self._beneath is not None and self._beneath.takes(value)
@@ -97,13 +100,20 @@ class Relay(RunHandle):
         if self._beneath:
             self._beneath.pass_through(key, value, step)
 
+    def pass_later(self, key: str, value: Any, step: int | None, *, implied: int) -> Callable[[], None]:
+        assert self._beneath is not None
+        return self._beneath.pass_later(key, value, step, implied=implied)
+
     def release(self, ending: Ending) -> None:
         if self._beneath:
             self._beneath.release(ending)
 
 
 class _LoggerWriter(Writer):
-    """Rows with a step go to the logger. Samples go to `sample_writer` if there is one."""
+    """Rows with a step go to the logger, and samples to the run beneath it if `direct` writes to one.
+
+    If that run counts its own steps, `direct` takes all rows, and calls the logger when it is their turn.
+    """
 
     def __init__(
         self,
@@ -112,24 +122,23 @@ class _LoggerWriter(Writer):
         save: Callable[[], object],
         lock: threading.RLock,
         interval: float,
-        sample_writer: Writer | None,
+        direct: Writer | None,
     ) -> None:
         super().__init__(address)
-        self._write, self._save, self._lock, self._sample_writer = write, save, lock, sample_writer
+        self._write, self._save, self._lock, self._direct = write, save, lock, direct
         self._started, self._interval = time.time(), interval
 
     def write(self, rows: list[SeriesRow]) -> None:
-        if self._sample_writer and (samples := [row for row in rows if row.step is None]):
-            self._sample_writer.write(samples)
-        for row in rows:
-            if row.step is not None or not self._sample_writer:
-                with self._lock:
-                    self._write(
-                        keys.named(row).values, step_or_sample_number(row, self._started, self._interval)
-                    )
+        if self._direct and (own := list(filter(self._is_direct, rows))):
+            self._direct.write(own)
+        for row in itertools.filterfalse(self._is_direct, rows):
+            self._write(keys.named(row).values, step_or_sample_number(row, self._started, self._interval))
         with self._lock:
             self._save()
 
     def announce(self, finding: Finding) -> None:
-        if self._sample_writer:
-            self._sample_writer.announce(finding)
+        if self._direct:
+            self._direct.announce(finding)
+
+    def _is_direct(self, row: SeriesRow) -> bool:
+        return self._direct is not None and (row.step is None or self.address.order is not None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -128,6 +129,17 @@ class Attempt:
 
     def save_cursor(self, sink: int | str, cursor: Cursor) -> bool:
         return self._save(f"cursor-{sink}.json", cursor)
+
+    def was_served(self, sink: int | str) -> bool:
+        """Whether a hub or a command has begun to write to the sink."""
+        return any(os.path.exists(self.folder / f"{kind}-{sink}.json") for kind in ("cursor", "sync"))
+
+    def note_bypass(self, sink: int) -> None:
+        """Rank 0 has sent the user's own calls straight to the sink, in place of the hub."""
+        self._save(f"bypass-{sink}", True)
+
+    def was_bypassed(self, sink: int | str) -> bool:
+        return os.path.exists(self.folder / f"bypass-{sink}")
 
     def sent(self, sink: int | str) -> int:
         """The position up to which the hub or `trackmerge sync` has served a sink."""

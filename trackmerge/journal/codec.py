@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 
 from trackmerge.model.findings import Finding
-from trackmerge.model.records import POINT, SHARE, Key, Points, Record, Table, find_extremes
+from trackmerge.model.records import POINT, SHARE, Key, Points, Record, Seat, Table, find_extremes
+from trackmerge.model.run_calls import Horizon, RunCall
 
 T = TypeVar("T")
 
@@ -29,6 +30,9 @@ class _Head(msgspec.Struct, omit_defaults=True):
     ranks_ended: bool = False
     findings: list[Finding] = []
     names: list[str] = []
+    horizon: Horizon | None = None
+    seats: dict[int, Seat] = {}
+    calls: bytes = b""  # Compressed, since each repeats the names of the last.
 
 
 class _Layout(msgspec.Struct, omit_defaults=True):
@@ -39,8 +43,6 @@ class _Layout(msgspec.Struct, omit_defaults=True):
     members: bytes = b""
     weights: bytes = b""  # One for each share, or one for all.
     changes: bytes = b""
-    axes: list[dict[str, float]] = []
-    point_axes: list[int] = []
 
 
 class _Tail(msgspec.Struct, array_like=True):
@@ -58,7 +60,9 @@ _read_tail = msgspec.msgpack.Decoder(_Tail).decode
 
 def encode(record: Record) -> tuple[bytes, bytes]:
     """The head and the tail of the record's block."""
-    head = msgspec.msgpack.encode(_Head(*(getattr(record, name) for name in _Head.__struct_fields__)))
+    fields = {name: getattr(record, name) for name in _Head.__struct_fields__}
+    fields["calls"] = pack(record.calls) if record.calls else b""
+    head = msgspec.msgpack.encode(_Head(**fields))
     table, shares = record.points.table, record.points.shares
     if not len(table):
         return head, b""
@@ -69,8 +73,6 @@ def encode(record: Record) -> tuple[bytes, bytes]:
         np.diff(shares["member"], prepend=np.uint32(0)).tobytes(),
         (weights[:1] if (weights == weights[:1]).all() else weights).tobytes(),
         record.points.changes.tobytes() if record.points.changes.any() else b"",
-        record.axes,
-        record.point_axes,
     )
     compressed = zlib.compress(msgspec.msgpack.encode(layout), 1)
     return head, msgspec.msgpack.encode(
@@ -80,7 +82,9 @@ def encode(record: Record) -> tuple[bytes, bytes]:
 
 def decode(head: bytes, tail: bytes) -> Record:
     """With an empty tail, the record has no points."""
-    record = Record(**msgspec.structs.asdict(_read_head(head)))
+    fields = msgspec.structs.asdict(_read_head(head))
+    fields["calls"] = unpack(fields["calls"], list[RunCall]) if fields["calls"] else []
+    record = Record(**fields)
     if not tail:
         return record
     stored = _read_tail(tail)
@@ -98,12 +102,11 @@ def decode(head: bytes, tail: bytes) -> Record:
         table["min"] = table["max"] = np.nan
     changes = np.frombuffer(layout.changes or bytes(len(shares)), np.uint8)
     record.points = Points(layout.keys, table, shares, changes)
-    record.axes, record.point_axes = layout.axes, layout.point_axes
     return record
 
 
 def pack(state: object) -> bytes:
-    """For structs that hold numpy arrays."""
+    """For structs, which may hold numpy arrays."""
     return zlib.compress(msgspec.msgpack.encode(state, enc_hook=_pack_array), 1)
 
 

@@ -136,11 +136,8 @@ class Retention:
 def _merged_only(record: Record) -> Record:
     kept = np.flatnonzero(record.points.where_key(lambda key: not key.sampled))
     points = record.points.take(kept)
-    return dataclasses.replace(
-        record,
-        points=Points(points.keys, points.table, points.shares[:0], points.changes[:0]),
-        point_axes=[record.point_axes[index] for index in kept.tolist()] if record.point_axes else [],
-    )
+    bare = Points(points.keys, points.table, points.shares[:0], points.changes[:0])
+    return dataclasses.replace(record, points=bare)
 
 
 def _fitted(eras: list[Era], room: float) -> list[Era]:

@@ -24,7 +24,7 @@ from trackmerge.merge.places import HELD, Bundle
 from trackmerge.merge.reduce import latest_shares, summarise
 from trackmerge.merge.roster import Roster
 from trackmerge.model import columns
-from trackmerge.model.frames import Cells
+from trackmerge.model.frames import CALL, Cells
 from trackmerge.model.notices import Once
 from trackmerge.model.records import (
     ALONE,
@@ -129,6 +129,15 @@ class Merger:
         """How many values have been added, but not published."""
         cells = self.inbox.size + sum(len(data) for _, _, data in self._open.values())
         return cells + int(self._pending.table["count"].sum())
+
+    def lowest_step(self) -> int | None:
+        """Of the points that are pending or open in some rank. Samples have no step."""
+        pending = self._pending.table
+        scopes = self.numbering.traits["scope"].take(places.split(pending["place"])[0])
+        still_open = np.frombuffer(b"".join(cells.calls for _, _, cells in self._open.values()), CALL)
+        steps = np.concatenate([pending["step"][scopes <= Scope.DERIVED], still_open["step"]])
+        steps = steps[steps > UNLABELLED // 2]
+        return int(steps.min()) if len(steps) else None
 
     def settled(self) -> float:
         """Every cell that arrived before this time has been published, or repeated by a later frame."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from trackmerge.model import columns
 from trackmerge.model.frames import CARD, Frame, Heartbeat, Origin, Receipt, frame_interval
-from trackmerge.model.records import PART_SHIFT, RankStatus, Table
+from trackmerge.model.records import PART_SHIFT, RankStatus, Seat, Table
 
 _LEAST_SILENCE = 3.0
 _EXPECTED = ("awaited", "live")  # The states of a rank that may still send values.
@@ -84,6 +84,7 @@ class Roster:
         self.least_silence = max(_LEAST_SILENCE, 3 * frame_interval(world_size))
         self.patience = max(stall_timeout, self.least_silence)
         self.cards = SharedCards()
+        self.seats: dict[int, Seat] = {}  # By member.
         self._newly_lost: list[RankStatus] = []
         self._nodes: dict[str, int] = {}
         self._host_samplers: dict[int, Rank] = {}
@@ -123,6 +124,8 @@ class Roster:
             rank.origin, status.host, status.gpu = frame.origin, frame.origin.host, frame.origin.gpu
             status.node = self._node(frame.origin)
             self.cards.assign(status.rank, status.node, frame.origin.cards)
+            for part, card in frame.origin.card_numbers:
+                self.seats[status.rank | part % 256 << PART_SHIFT] = Seat(status.node, card)
         rank.sequence, rank.dropped, rank.heartbeat = frame.sequence, frame.dropped, frame.heartbeat
         beat = frame.heartbeat
         status.step, status.phase = beat.step, beat.phase
@@ -177,6 +180,10 @@ class Roster:
     def handing_over(self, now: float) -> bool:
         """Whether some rank is still sending values that it has queued."""
         return any(r.backlog and r.expected and now - r.heard < self.least_silence for r in self.ranks)
+
+    def is_heard(self) -> bool:
+        """Whether every rank that is expected has sent all that it had."""
+        return all(r.status.state == "live" and not r.backlog for r in self.ranks if r.expected)
 
     def take_lost(self) -> list[RankStatus]:
         """The ranks that were lost or cut off since the last call."""

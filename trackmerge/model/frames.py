@@ -11,6 +11,7 @@ import numpy as np
 from trackmerge.model import columns
 from trackmerge.model.manifest import Address
 from trackmerge.model.records import CELL, Table
+from trackmerge.model.run_calls import RunCall
 
 SMALL_JOB, _LARGE_JOB = 64, 4_096
 _FRAMES_PER_SECOND = 2_560  # What the hub should get from all ranks together.
@@ -73,7 +74,7 @@ def pack_cards(uuids: dict[int, str]) -> bytes:
     )
 
 
-class Origin(msgspec.Struct, frozen=True):
+class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     """The process behind a frame. `node` is None when the launcher does not number nodes."""
 
     rank: int
@@ -82,6 +83,7 @@ class Origin(msgspec.Struct, frozen=True):
     node: int | None = None
     gpu: str = ""
     cards: bytes = b""  # A CARD record for each card that the rank reads.
+    card_numbers: tuple[tuple[int, int], ...] = ()  # Each part, and the driver's number for its card.
 
 
 class Pending(msgspec.Struct, array_like=True, frozen=True):
@@ -177,14 +179,6 @@ class Crash(msgspec.Struct, omit_defaults=True):
     out_of_memory: bool = False
 
 
-class AxisNote(msgspec.Struct, array_like=True):
-    """Where some of rank 0's points lie on the user's own x axes. A later note of the same `row` corrects it."""
-
-    row: int
-    axes: dict[str, float]
-    places: list[tuple[str, int, int]] = []  # The key's name, the slot and the visit of each point.
-
-
 class Remarks(msgspec.Struct, omit_defaults=True):
     """What a rank knows that may call for a warning, once the hub has compared it with the other ranks."""
 
@@ -206,7 +200,7 @@ class Frame(msgspec.Struct, tag=True, omit_defaults=True):
     dropped: int = 0  # Values that this rank has had to drop since it started.
     backlog: bool = False
     closed: bool = False
-    axes: list[AxisNote] = []
+    calls: list[RunCall] = []
     remarks: Remarks | None = None
     before: int = 0  # How many finished cells this rank's earlier frames had, so that a gap can be counted.
     kept: int = 0  # How many of the frames just before this one the rank can send again.

@@ -11,6 +11,7 @@ from trackmerge.model.records import PART_SHIFT, RANK_MASK, Key, Op, Row, Scope,
 
 STEP_AXIS = "trackmerge/step"
 SECONDS_AXIS = "trackmerge/seconds"
+NEXT_STEP = "trackmerge/next_step"  # Only in a W&B run whose `_step` has got ahead of the user's steps.
 STEP_RATE = "rate/steps_per_second"
 BACKWARD_LOSS = "backward_loss"
 DROPPED_VALUES = "health/dropped_values"
@@ -87,6 +88,11 @@ def member_label(key: Key, member: int) -> str:
         return f"node_{member}"
     rank, part = member & RANK_MASK, member >> PART_SHIFT
     return f"rank_{rank}_gpu_{part - 1}" if part else f"rank_{rank}"
+
+
+def own_axis(name: str) -> str:
+    """For a key whose steps go back. W&B would take a dot in an axis for nesting."""
+    return f"{STEP_AXIS}/{name.replace('.', '_')}"
 
 
 def rate(name: str) -> str:

@@ -8,6 +8,7 @@ from typing import Literal
 import msgspec
 
 from trackmerge.model.config import Config, Layout
+from trackmerge.model.run_calls import Order
 
 
 class Volume(msgspec.Struct, frozen=True):
@@ -16,9 +17,10 @@ class Volume(msgspec.Struct, frozen=True):
     daily: bool = True  # The daily allowance applies.
     spares_samples: bool = False  # The daily allowance leaves samples out.
     quota: int | None = None  # The most that we may add in the whole run.
+    has_system_metrics: bool = False  # Samples have a place outside the rows, and an allowance of their own.
 
     @classmethod
-    def of(cls, config: Config, quota: int | None = None) -> Volume:
+    def of(cls, config: Config, quota: int | None = None, *, has_system_metrics: bool = False) -> Volume:
         """A setting lifts the allowance only if it asks for at least as much as its default."""
         usual = Config()
         more_values = config.max_values_per_minute >= usual.max_values_per_minute
@@ -27,6 +29,7 @@ class Volume(msgspec.Struct, frozen=True):
             daily=not (more_values and "max_values_per_minute" in config.chosen),
             spares_samples=more_samples and "sample_interval" in config.chosen,
             quota=quota,
+            has_system_metrics=has_system_metrics,
         )
 
 
@@ -42,6 +45,7 @@ class Address(msgspec.Struct):
     volume: Volume | None = None
     layout: Layout | Literal["beside"] = "keys"  # With `beside`, nothing at all goes to the run itself.
     name: str = ""  # What the tracker calls the run, if that is known.
+    order: Order | None = None
 
 
 class Manifest(msgspec.Struct):

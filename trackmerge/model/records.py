@@ -18,6 +18,7 @@ import numpy as np
 from trackmerge.model import columns
 from trackmerge.model.columns import Table as Table
 from trackmerge.model.findings import Finding
+from trackmerge.model.run_calls import Horizon, RunCall
 
 MAX_KEY_LENGTH = 1_000
 MAX_USER_KEYS_PER_RANK = 20_000
@@ -130,13 +131,39 @@ class Series(msgspec.Struct, frozen=True, cache_hash=True, array_like=True):
         return self.statistic == Statistic.MERGED and self.key.scope == Scope.USER
 
 
+class Turn(msgspec.Struct, omit_defaults=True):
+    """Where values go in a run that counts its own steps. Several turns in a row may fill one row of that run."""
+
+    number: int  # Of that row.
+    explicit: bool = False  # The user gave the step. Otherwise it is whichever row the run is filling.
+    commit: bool = False  # It ends the row.
+    bindings: dict[str, str] = {}  # The axis of each key whose steps are not the numbers of its rows.
+    aside: list[str] = []  # Keys of the payload that the row has already, and that move under `trackmerge/`.
+    to_summary: bool = False  # The values go to the run's summary, and to no row.
+
+
+class Seat(NamedTuple):
+    """Where the card of a rank is: its node, and the driver's number for it there."""
+
+    node: int
+    card: int
+
+
 class SeriesRow(msgspec.Struct, array_like=True):
-    """A `Row` whose values have no names yet."""
+    """A `Row` whose values have no names yet. Only a sink with an `Order` gets a `turn` or a `call`."""
 
     step: int | None
     time: float
     values: dict[Series, float]
-    axes: dict[str, float] = {}  # Where it lies on the user's own x axes, such as `epoch`.
+    axes: dict[str, float] = {}  # Where it lies on further x axes.
+    turn: Turn | None = None
+    call: RunCall | None = None  # One of the user's own, whose payload is written before the values.
+    seats: dict[int, Seat] | None = None  # By member. Samples that have them are the run's system metrics.
+
+    @property
+    def size(self) -> int:
+        """Its number of values. A row that has only a call or a commit counts as one."""
+        return len(self.values) or 1
 
 
 # All that one rank has logged for one point so far; a later copy replaces an earlier one.
@@ -282,9 +309,9 @@ class Record:
     names: list[str] = field(default_factory=list)
     dropped: int = 0  # How many values the attempt has lost so far.
     ranks_ended: bool = False  # Whether some rank has closed or been lost.
-    # Places on the user's own x axes, and for each point the index of its place or -1. Both may be empty.
-    axes: list[dict[str, float]] = field(default_factory=list)
-    point_axes: list[int] = field(default_factory=list)
+    calls: list[RunCall] = field(default_factory=list)  # A new hub may repeat some.
+    horizon: Horizon | None = None
+    seats: dict[int, Seat] = field(default_factory=dict)  # Of each member. Only some records repeat them.
 
     # The journal fills in the rest.
     end: int = 0  # The position from which to read the next record.

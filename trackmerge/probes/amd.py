@@ -61,8 +61,9 @@ class _Device(NamedTuple):
 class AmdReader:
     """Reads the sensors in a card's folder."""
 
-    def __init__(self, folder: Path, label: str, uuid: str, fields: dict[Key, _Field]) -> None:
+    def __init__(self, folder: Path, label: str, uuid: str, number: int, fields: dict[Key, _Field]) -> None:
         self.label, self.uuid = label, uuid
+        self.number: int | None = number
         self.errors: dict[str, str] = {}
         self._once = Once()
         files = {path.name: path for path in (*folder.glob("*"), *folder.glob("hwmon/*/*"))}
@@ -130,7 +131,7 @@ class Amd:
         name = _text(folder / "product_name") or "AMD GPU"
         partition = "" if first and len(siblings) == 1 else f" renderD{device.render_minor}"
         uuid = device.uuid or device.address
-        return AmdReader(folder, f"{name} {uuid}{partition}", uuid, fields)
+        return AmdReader(folder, f"{name} {uuid}{partition}", uuid, self._all.index(device), fields)
 
 
 def _devices() -> list[_Device]:

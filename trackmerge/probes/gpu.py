@@ -24,7 +24,7 @@ class GpuProbe:
 
     def __init__(self, devices: cuda.Devices, rank: int, extra_stats: tuple[str, ...] = ()) -> None:
         self._devices, self._extra_stats = devices, extra_stats
-        self.uuids: dict[int, str] = {}  # Of the card behind each part of the latest readings.
+        self.parts: dict[int, CardReader] = {}  # The card behind each part of the latest readings.
         self._build = _build()
         self._vendor = vendor = _open_vendor(self._build, extra_stats)
         self._local_rank = local_rank(rank)
@@ -42,13 +42,13 @@ class GpuProbe:
             self._vendor.close()
             self._build, self._vendor = build, _open_vendor(build, self._extra_stats)
         indices = self._indices()
-        parts, uuids = {}, {}
+        parts, cards = {}, {}
         for index in indices:
             part, card = index + 1 if len(indices) > 1 else 0, self._card(index)
             parts[part] = {**(card.read() if card else {}), **self._devices.memory.get(index, {})}
             if card:
-                uuids[part] = card.uuid
-        self.uuids = uuids
+                cards[part] = card
+        self.parts = cards
         return parts
 
     def cards(self) -> list[CardReader]:

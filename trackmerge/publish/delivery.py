@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import signal
 import subprocess
@@ -58,7 +59,7 @@ class Tail:
         return self._written[0].position
 
     def offer(self, page: Page) -> None:
-        self._offered = page.end, sum(len(row.values) for row in page.rows)
+        self._offered = page.end, sum(row.size for row in page.rows)
 
     def reach(self, position: int, now: float) -> None:
         written, (end, values) = self._written, self._offered
@@ -83,11 +84,13 @@ class Delivery:
         self.status = DeliveryStatus(self.cursor.position, self.cursor.dropped)
         self.writer = None
         self.ended = False  # The hub has ended the run.
+        self.calls_written = 0  # The serial of rank 0's last call that the sink has.
         self._number, self._attempt, self._log, self._clock = number, attempt, log, clock
         self._folder = str(attempt.folder.parent)
         self._feed = Feed(log.records, attempt, manifest, number, self.address, HUB)
         self._feeding = threading.Lock()
-        self._saved, self._abandoned, self._closed = True, False, False
+        # A cursor is saved before the first write, and so tells a later hub that rows may be repeats.
+        self._saved, self._abandoned, self._closed = attempt.was_served(number), False, False
         self._forwarder: Forwarder | None = None
         self._ending: threading.Thread | None = None
         self._rescue: subprocess.Popen[bytes] | None = None
@@ -99,6 +102,8 @@ class Delivery:
         self._memory = WriterMemory(attempt, self.writer) if self.writer else None
         self._credentials: dict[str, str] = {}
         if self.writer:
+            if self._saved and not attempt.was_bypassed(number):
+                self.writer.expect_repeats(self.address, math.inf)
             interval = manifest.config.flush_interval
             self._forwarder = Forwarder(self.writer, self.feed, interval, self._folder, self.status.position)
             self._forwarder.status.dropped = self.status.dropped
@@ -193,7 +198,7 @@ class Delivery:
 
     def end(self, outcome: Outcome) -> bool:
         """Ends the runs that trackmerge opened, in the background. Says whether that is over."""
-        has_runs_beside = self.address.layout != "keys" and not self._rescue
+        has_runs_beside = self.writer is not None and self.writer.has_runs_beside and not self._rescue
         if not has_runs_beside and (self.needs_rank_zero or not self.address.owned):
             return True
         if self._ending is None:
@@ -279,7 +284,7 @@ class Delivery:
 
     def _save(self, position: int) -> None:
         unsafe_from = self._unsafe_tail.start if self._unsafe_tail else None
-        points = self._feed.points_before(position)
-        points = self.cursor.points if points is None else points
+        points, calls = self._feed.before(position) or (self.cursor.points, 0)
+        self.calls_written = max(self.calls_written, calls)
         self.cursor = Cursor(position, self.cursor.released, self.status.dropped, unsafe_from, points)
         self._saved = self._attempt.save_cursor(self._number, self.cursor)

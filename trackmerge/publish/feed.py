@@ -12,6 +12,7 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -43,6 +44,13 @@ class _Saved(msgspec.Struct):
     state: RouterState
 
 
+class Counts(NamedTuple):
+    """What lies before a position: so many curve points, and rank 0's calls up to this serial."""
+
+    points: int
+    calls: int
+
+
 class Feed:
     """`read` yields the records from a position on. `sink` names the cursor, and `saver` is `HUB` or `SYNC`."""
 
@@ -61,7 +69,7 @@ class Feed:
         self._router: Router | None = None
         self._records: Iterator[Record] | None = None
         self._page_start, self._page = -1, Page([], [], -1)
-        self._points: dict[int, int] = {}  # By the position at which a page began or ended.
+        self._counts: dict[int, Counts] = {}  # By the position at which a page began or ended.
         self._unsaved: deque[tuple[int, bytes]] = deque()
         self._bytes_until_save = 0
         self._lost_said = 0  # The count in the last warning about lost values.
@@ -81,20 +89,22 @@ class Feed:
             if self._router is None or position != self._page.end:
                 self._router = self._records = None
                 self._router = self._router_at(position)
-            self._points[position] = self._router.state.points
+            self._count(position, self._router.state)
             self._fill(page, self._router)
         except OSError as error:
             self._records, self.error = None, f"the journal cannot be read: {error.strerror}"
             self._once.warn("%s. Its values wait, and are sent once it can.", self.error, topic="unreadable")
         if self._router:
             self._page_start, self._page = position, page
-            self._points[page.end] = self._router.state.points
+            self._count(page.end, self._router.state)
+            if any(row.call for row in page.rows) and self._attempt.was_bypassed(self._sink):
+                page.rows[:] = [msgspec.structs.replace(row, call=None) for row in page.rows]
             self._say_what_is_left_out(self._router.state)
         return page
 
-    def points_before(self, position: int) -> int | None:
-        """The number of curve points before a position at which a recent page began or ended."""
-        return self._points.get(position)
+    def before(self, position: int) -> Counts | None:
+        """For a position at which a recent page began or ended."""
+        return self._counts.get(position)
 
     def settle(self, position: int, *, last: bool = False) -> None:
         """The sink will never go back before `position`, so any state up to there may be saved."""
@@ -106,19 +116,23 @@ class Feed:
         if state:
             with contextlib.suppress(OSError):  # Then an earlier state serves, with more to route again.
                 files.replace(self._path, state)
-        self._points = {at: count for at, count in self._points.items() if at >= position}
+        self._counts = {at: count for at, count in self._counts.items() if at >= position}
 
     def finish(self) -> None:
         """Says what can only be said when the job is over."""
         state = self._router.state if self._router else None
         if state and state.lost > self._lost_said:
             self._say_lost(state.lost)
-        if state and self._manifest.config.per_rank and state.offered_members and not state.chose_members:
+        known = state.knowledge if state else None
+        if known and self._manifest.config.per_rank and known.offered_members and not known.chose_members:
             self._once.warn(
                 "TRACKMERGE_PER_RANK matched no key, so %s has no per-rank series. "
                 "It takes globs separated by commas, such as train/*,gpu/*. The report has every rank.",
                 self._address.label,
             )
+
+    def _count(self, position: int, state: RouterState) -> None:
+        self._counts[position] = Counts(state.points, state.calls_done)
 
     def _fill(self, page: Page, router: Router) -> None:
         self._records, values = self._records or self._read(page.end), 0
@@ -129,7 +143,7 @@ class Feed:
             rows = router.rows(record)
             page.rows += rows
             page.findings += [finding for finding in record.findings if finding.text]
-            page.end, values = record.end, values + sum(len(row.values) for row in rows)
+            page.end, values = record.end, values + sum(row.size for row in rows)
             self._bytes_until_save -= record.size
             if self._bytes_until_save < 0:
                 self._keep_state(page.end, router.state)
@@ -146,7 +160,7 @@ class Feed:
         saved = max(usable, key=lambda each: each.position) if usable else _Saved(0, self._first_state())
         self._unsaved.clear()
         self._keep_state(saved.position, saved.state)
-        router, lost = Router(self._manifest, self._address.volume, saved.state), saved.state.lost
+        router, lost = Router(self._manifest, self._address, saved.state), saved.state.lost
         # The records of formats 1 and 2 come with their rows, and so leave no state.
         start = max(saved.position, min(position, files.size(self._attempt.old_rows.path)))
         for record in self._read(start) if start < position else ():
@@ -161,11 +175,13 @@ class Feed:
 
     def _first_state(self) -> RouterState:
         """A resumed run goes on with what its last attempt has left of the allowances that span a run."""
-        state = RouterState.new(self._manifest, self._address.volume)
-        left = {thinner.allowance.name: thinner for thinner in self._earlier_state().thinners[1:]}
-        for thinner in state.thinners[1:]:
-            if earlier := left.get(thinner.allowance.name):
-                thinner.tokens, thinner.age = earlier.tokens, earlier.age
+        sink = self._sink if isinstance(self._sink, int) else None
+        state, last = RouterState.new(self._manifest, self._address, sink), self._earlier_state()
+        for own, theirs in ((state.thinners, last.thinners), (state.system_thinners, last.system_thinners)):
+            left = {thinner.allowance.name: thinner for thinner in theirs}
+            for thinner in own:
+                if thinner.allowance.name != "minute" and (earlier := left.get(thinner.allowance.name)):
+                    thinner.tokens, thinner.age = earlier.tokens, earlier.age
         return state
 
     def _earlier_state(self) -> RouterState:
@@ -182,7 +198,9 @@ class Feed:
         return RouterState([])
 
     def _say_what_is_left_out(self, state: RouterState) -> None:
-        for name in [thinner.allowance.name for thinner in state.thinners if thinner.thinned]:
+        for name in [
+            each.allowance.name for each in (*state.thinners, *state.system_thinners) if each.thinned
+        ]:
             self._once.warn(
                 "from here on %s gets only some values of the series that trackmerge adds, among them their spikes, "
                 "%s. Your own curves are not thinned, and the report and `trackmerge export` have the rest.",

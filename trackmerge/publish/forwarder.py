@@ -10,12 +10,14 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
+
 from trackmerge.backends import registry
 from trackmerge.backends.writer import Fault, Writer
 from trackmerge.model import keys
 from trackmerge.model.notices import Once
 from trackmerge.model.pages import DeliveryStatus, Page
-from trackmerge.model.records import SeriesRow
+from trackmerge.model.records import Key, Series, SeriesRow
 from trackmerge.model.redaction import brief
 
 logger = logging.getLogger(__name__)
@@ -242,7 +244,7 @@ class Forwarder:
         return None
 
     def _drop(self, row: SeriesRow) -> None:
-        (series,) = row.values
+        series = next(iter(row.values), Series(Key("a call of yours")))
         self.status.dropped += series.key != keys.DROPPED_KEY
         self._once.warn(
             "%s refuses %r at step %s (%s). Such values stay in the journal only, and health/dropped_values "
@@ -276,7 +278,7 @@ class Forwarder:
 
 
 def _size(rows: list[SeriesRow]) -> int:
-    return sum(len(row.values) for row in rows)
+    return sum(row.size for row in rows)
 
 
 def _only(rows: list[SeriesRow], *, users: bool) -> list[SeriesRow]:
@@ -289,15 +291,24 @@ def _split(rows: list[SeriesRow], limit: int) -> list[list[SeriesRow]]:
     batches: list[list[SeriesRow]] = []
     room = 0
     for row in rows:
-        items = list(row.values.items())
-        for start in range(0, len(items), limit):
-            values = dict(items[start : start + limit])
-            if len(values) > room:
+        for piece in _pieces(row, limit):
+            if piece.size > room:
                 batches.append([])
                 room = limit
-            batches[-1].append(SeriesRow(row.step, row.time, values, row.axes))
-            room -= len(values)
+            batches[-1].append(piece)
+            room -= piece.size
     return batches
+
+
+def _pieces(row: SeriesRow, limit: int) -> list[SeriesRow]:
+    """Only the first has the row's call, and only the last commits."""
+    items, turn = list(row.values.items()), row.turn and msgspec.structs.replace(row.turn, commit=False)
+    pieces = [
+        msgspec.structs.replace(row, values=dict(items[start : start + limit]), turn=turn, call=None)
+        for start in range(0, row.size, limit)
+    ]
+    pieces[0].call, pieces[-1].turn = row.call, row.turn
+    return pieces
 
 
 def _halves(rows: list[SeriesRow]) -> list[list[SeriesRow]]:

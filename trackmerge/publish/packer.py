@@ -30,7 +30,6 @@ class Piece(NamedTuple):
     revision: int
     step: int | None
     values: dict[Series, float]
-    axes: dict[str, float]
     curves: bool  # They are of merged curves.
 
 
@@ -50,12 +49,12 @@ class Packer(msgspec.Struct):
 
     def pack(self, pieces: list[Piece]) -> list[SeriesRow]:
         rows: list[SeriesRow] = []
-        current: dict[tuple[object, ...], SeriesRow] = {}
+        current: dict[tuple[int | None, int], SeriesRow] = {}
         for piece in sorted(pieces, key=lambda piece: piece[:3]):
             step, time, values = piece.step, piece.time, piece.values
             follows = piece.curves and not piece.revision
             earliest = self._earliest(piece) if follows else -math.inf
-            place = (step, piece.revision, *piece.axes.items())
+            place = (step, piece.revision)
             row = current.get(place)
             span = 0.0 if step is None else _ROW_SPAN
             if (
@@ -63,7 +62,7 @@ class Packer(msgspec.Struct):
                 or not max(time - span, earliest) <= row.time
                 or not row.values.keys().isdisjoint(values.keys())
             ):
-                row = SeriesRow(step, self._free_time(step, max(time, earliest)), {}, piece.axes)
+                row = SeriesRow(step, self._free_time(step, max(time, earliest)), {})
                 current[place] = row
                 rows.append(row)
             row.values.update(values)

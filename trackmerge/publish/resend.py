@@ -14,6 +14,7 @@ from pathlib import Path
 from trackmerge.backends import registry
 from trackmerge.backends.writer import Writer
 from trackmerge.journal.attempt import Attempt, Cursor
+from trackmerge.model.manifest import Address
 from trackmerge.model.notices import log_to_stderr
 from trackmerge.model.pages import DeliveryStatus, Page
 from trackmerge.model.records import Record
@@ -22,11 +23,11 @@ from trackmerge.publish.forwarder import Forwarder
 from trackmerge.publish.memory import WriterMemory
 
 
-def has_unsent(attempt: Attempt, sink: int | str) -> bool:
+def has_unsent(attempt: Attempt, sink: int | str, address: Address) -> bool:
     """Whether the journal holds anything that the sink with this cursor lacks."""
-    return not attempt.cursor(sink).released and any(
-        map(_has_values, attempt.records(attempt.sent(sink), rows=True))
-    )
+    records = attempt.records(attempt.sent(sink), rows=True)
+    # The rows of a run that counts its steps may come from any later record, since they wait their turn.
+    return not attempt.cursor(sink).released and any(address.order or _has_values(each) for each in records)
 
 
 def _has_values(record: Record) -> bool:
@@ -34,14 +35,25 @@ def _has_values(record: Record) -> bool:
 
 
 class Resender:
-    """Sends one attempt's records to one sink, from the cursor named `sink` on."""
+    """Sends one attempt's records to one sink, from the cursor named `sink` on.
+
+    `address` is the sink as that attempt had it. The writer may be that of a later one.
+    """
 
     def __init__(
-        self, attempt: Attempt, sink: int | str, writer: Writer, *, keeps_cursor: bool = True
+        self,
+        attempt: Attempt,
+        sink: int | str,
+        address: Address,
+        writer: Writer,
+        *,
+        keeps_cursor: bool = True,
     ) -> None:
         self.sent = 0
         read = functools.partial(attempt.records, rows=True)
-        self.feed = Feed(read, attempt, attempt.manifest(), sink, writer.address, SYNC)
+        self.feed = Feed(read, attempt, attempt.manifest(), sink, address, SYNC)
+        if not attempt.was_bypassed(sink):
+            writer.expect_repeats(address, attempt.status().time)
         self._attempt, self._sink, self._keeps_cursor = attempt, sink, keeps_cursor
         self._position = self._saved = attempt.sent(sink)
         self._page = Page([], [], self._position)
@@ -103,10 +115,11 @@ def main() -> None:
     address = manifest.sinks[number]
     writer = registry.writer_for(address, manifest, live=False)
     WriterMemory(attempt, writer)
-    resender = Resender(attempt, number, writer, keeps_cursor=False)
+    resender = Resender(attempt, number, address, writer, keeps_cursor=False)
     status = resender.run(manifest.config.close_timeout)
     writer.close("killed")  # Only now is it certain that the tracker has stored the rows.
-    attempt.save_cursor(number, Cursor(status.safe, points=resender.feed.points_before(status.safe) or 0))
+    points, _ = resender.feed.before(status.safe) or (0, 0)
+    attempt.save_cursor(number, Cursor(status.safe, points=points))
 
 
 def _yield_to_successor(attempt: Attempt) -> None:

@@ -25,6 +25,8 @@ from trackmerge.model.records import Table
 DAY = 86_400.0
 # With the vital values of 12 GPUs, these stay under the promised 500,000 on the first day and 250,000 on later ones.
 _AT_START, _PER_DAY = 240_000, 175_000
+# For a tracker with system metrics: what we add to its rows, and what to those. Together, under 0.3 GB a day.
+_IN_ROWS, _IN_SYSTEM_METRICS = (500_000, 450_000), (400_000, 1_400_000)
 _VITAL_SECONDS = 30.0
 # Of a quota, this much is there at once. The rest comes ever more slowly, half of it in the first day.
 _QUOTA_AT_START, _QUOTA_LATER = 0.35, 0.6
@@ -76,7 +78,9 @@ class Allowance(msgspec.Struct, frozen=True):
 def allowances(config: Config, volume: Volume | None) -> list[Allowance]:
     """All that apply to one sink. A value must pass each in turn."""
     found = [Allowance("minute", config.max_values_per_minute, config.max_values_per_minute / 60, "first")]
-    if volume and volume.daily:
+    if volume and volume.daily and volume.has_system_metrics:
+        found.append(Allowance("day", _IN_ROWS[0], _IN_ROWS[1] / DAY))
+    elif volume and volume.daily:
         found.append(
             Allowance("day", _AT_START, _PER_DAY / DAY, "exempt" if volume.spares_samples else "alike")
         )
@@ -84,6 +88,16 @@ def allowances(config: Config, volume: Volume | None) -> list[Allowance]:
         found.append(
             Allowance("quota", volume.quota * _QUOTA_AT_START, volume.quota * _QUOTA_LATER / DAY, taper=DAY)
         )
+    return found
+
+
+def system_allowances(config: Config, volume: Volume | None) -> list[Allowance]:
+    """Likewise for a tracker's system metrics. A user who sets the sample interval gets that frequency."""
+    if not (volume and volume.has_system_metrics):
+        return []
+    found = allowances(config, None) if "max_values_per_minute" in config.chosen else []
+    if volume.daily and "sample_interval" not in config.chosen:
+        found.append(Allowance("day", _IN_SYSTEM_METRICS[0], _IN_SYSTEM_METRICS[1] / DAY))
     return found
 
 

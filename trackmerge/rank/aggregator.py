@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 
 from trackmerge.model import keys
 from trackmerge.model.config import Config
-from trackmerge.model.frames import AxisNote
 from trackmerge.model.notices import FailOpen
 from trackmerge.model.records import MAX_USER_KEYS_PER_RANK, UNLABELLED, Key, Op, Scope
+from trackmerge.model.run_calls import Place
 from trackmerge.rank.calls import Call, Counted, Layout, Signal
 from trackmerge.rank.context import Facts
 from trackmerge.rank.key_states import MAX_CHARACTERS, KeyState, KeyStates, PreviousCell
@@ -19,7 +18,6 @@ from trackmerge.rank.values import Observed
 
 LEFT_BEHIND = 10.0  # A cell that gets nothing for this long, while later steps are logged, is finished.
 _VALUES_PER_TURN = 20_000
-_MAX_AXIS_NOTES = 20_000
 _TOO_MANY_KEYS = (
     f"one call has over {MAX_USER_KEYS_PER_RANK:,} keys, or over {MAX_CHARACTERS:,} characters in its keys"
 )
@@ -41,7 +39,6 @@ class StepAggregator:
         self._open: dict[KeyState, None] = {}
         self._rate_source: KeyState | None = None  # The key whose steps give the step rate.
         self._step_time = 0.0
-        self.axis_notes: deque[AxisNote] = deque(maxlen=_MAX_AXIS_NOTES)
         self._gives_step_rate = True
         self._rates_guard = FailOpen("the calculation of rates")
 
@@ -119,9 +116,8 @@ class StepAggregator:
                 series.sealed = True
                 if self._every == 1 and series.open:
                     self._finish(series)
-        if call.axes:
-            places = [(each.key.name, each.slot, each.visit) for each in layout.series if each and each.cells]
-            self.axis_notes.append(AxisNote(call.axes.row, call.axes.axes, places))
+        for queued in call.queued:
+            queued.call.places, queued.ready = _places(call), True
         first = layout.series[0] if layout.series else None
         if first and first.key.scope == Scope.USER:
             self.step, self._step_time = first.step, time
@@ -200,6 +196,15 @@ class StepAggregator:
         self._outbox.cells.append(
             (rate.number, 0, rate.visit, rate.slot, source.step, value, 1.0, source.first_time)
         )
+
+
+def _places(call: Call) -> tuple[Place, ...]:
+    """The points to which a call that has just been folded has added."""
+    found: dict[tuple[int, int, int, int], list[str]] = {}
+    for series in call.layout.series:
+        if series and series.count and series.last_time == call.time:
+            found.setdefault((series.op, series.slot, series.visit, series.step), []).append(series.key.name)
+    return tuple(Place(*place, tuple(names)) for place, names in found.items())
 
 
 def _combine(op: Op, old: float, new: float) -> float:

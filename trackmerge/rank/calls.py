@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from trackmerge.model.frames import AxisNote
 from trackmerge.model.records import Key
+from trackmerge.model.run_calls import Queued
 from trackmerge.rank.staging import Copy
 
 
@@ -47,7 +47,8 @@ class Call(msgspec.Struct, gc=False):
     weight: Any = 1.0
     whole: bool = False  # The values have been reduced over time already, so the call is one point.
     copies: list[Copy] | None = None  # Its values cannot be read until these have come from the device.
-    axes: AxisNote | None = None
+    origin: Any = None  # What a framework's adapter has to tell the recorder's listeners.
+    queued: tuple[Queued, ...] = ()  # It waits in these queues too, until its points are known.
 
 
 class Signal(enum.Enum):

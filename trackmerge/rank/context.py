@@ -19,6 +19,7 @@ from trackmerge.model.config import Config
 from trackmerge.model.frames import Checksum, Crash, Remarks, Survey
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
+from trackmerge.model.run_calls import CallQueue
 from trackmerge.probes.cuda import Devices
 from trackmerge.probes.peaks import peak_flops
 from trackmerge.rank.heartbeat import Activity
@@ -39,6 +40,7 @@ class RankContext:
         self.remarks = Remarks()
         self.facts = Facts()
         self.reports = Reports()
+        self.call_queues: list[CallQueue] = []  # On rank 0, one for each run that counts its own steps.
         self.devices = Devices()
         self.recorder = Recorder(config.max_buffered_values, self.clock, self.activity, self.devices)
 

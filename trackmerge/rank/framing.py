@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from trackmerge.model import columns
-from trackmerge.model.frames import AxisNote, Frame, Heartbeat, Origin, Remarks
+from trackmerge.model.frames import Frame, Heartbeat, Origin, Remarks
 from trackmerge.model.notices import FailOpen
 from trackmerge.model.records import Table
 from trackmerge.rank.aggregator import StepAggregator
@@ -29,7 +29,6 @@ from trackmerge.wire.messages import Ack
 
 _CELL_BYTES = np.dtype((np.void, QUEUED.itemsize))  # As bytes, a NaN equals itself.
 _MAX_SAMPLES_HELD = 10_000  # While the hub's clock is unknown.
-_NOTE_BYTES = 4 * 2**20  # In one frame.
 _CLOCK_STEP_MS = 10_000  # A sample that is further behind the last one means that the clock was set back.
 # The fields of a frame that serve only the diagnosis, and what a warning calls each.
 _EVIDENCE = {
@@ -62,7 +61,7 @@ class FrameMaker:
         self._aggregator = StepAggregator(context.recorder, self._outbox, config, context.facts)
         self._facts, context.facts.prints_hints = context.facts, origin.rank == 0
         self._monitor = HeartbeatMonitor(context.activity, config, training_thread)
-        self._activity = context.activity
+        self._activity, self._call_queues = context.activity, context.call_queues
         self._remarks, self._reports = context.remarks, context.reports
         self._last_slot = self._cells_sent = 0
         self._overflow = 0  # How much of the recorder's count is passed on. This thread must not write that.
@@ -93,18 +92,20 @@ class FrameMaker:
             self._aggregator.seal()
             with self._facts_guard:
                 self._facts.finish()
-        origin = msgspec.structs.replace(self._origin, gpu=self.sampler.gpu, cards=self.sampler.cards)
+        sampler = self.sampler
+        origin = msgspec.structs.replace(
+            self._origin, gpu=sampler.gpu, cards=sampler.cards, card_numbers=sampler.card_numbers
+        )
         frame = Frame(origin, self.sequence, messages.encode([]))
         # This much is sent even if the full heartbeat fails.
         frame.heartbeat = Heartbeat(
             self._aggregator.step, wrapped=self._activity.wrapped + self._hub_clock.offset
         )
         # The first frames carry no values: their times need the hub's clock, which the answers bring.
-        whole = self._hub_clock.known and self._add_cells(frame)
+        whole = self._hub_clock.known and all([self._add_cells(frame), self._add_calls(frame, last=last)])
         frame.dropped, frame.backlog = self._outbox.dropped, more or not whole
         frame.closed = last and not frame.backlog
         frame.before, self._cells_sent = self._cells_sent, self._cells_sent + len(frame.finished)
-        frame.axes = self._take_axis_notes()
         self._add_evidence(frame, "heartbeat", self._heartbeat)
         if self._hub_clock.known:
             self._add_reports(frame)
@@ -141,6 +142,12 @@ class FrameMaker:
         self._in_flight.append(_Sent(self.sequence, own, still_open if frame.open else []))
         return not self._outbox.size and len(frame.open) == len(still_open)
 
+    def _add_calls(self, frame: Frame, *, last: bool) -> bool:
+        """Says whether the frame had room for all that are ready."""
+        for queue in self._call_queues:
+            frame.calls += queue.take(force=last)
+        return not any(queue.has_ready for queue in self._call_queues)
+
     def _add_reports(self, frame: Frame) -> None:
         reports, clock = self._reports, self._hub_clock
         frame.beside = reports.beside
@@ -164,13 +171,6 @@ class FrameMaker:
         heartbeat.wrapped += self._hub_clock.offset
         heartbeat.peak_flops = self._facts.peak_used
         return heartbeat
-
-    def _take_axis_notes(self) -> list[AxisNote]:
-        waiting, notes, size = self._aggregator.axis_notes, [], 0
-        while waiting and size < _NOTE_BYTES:
-            notes.append(waiting.popleft())
-            size += sum(len(name) + 16 for name, _, _ in notes[-1].places)
-        return notes
 
     def _take_samples(self) -> None:
         samples, interval = self.sampler.samples, self._sample_interval

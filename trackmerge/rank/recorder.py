@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from trackmerge.model.clock import Clock
-from trackmerge.model.frames import AxisNote
 from trackmerge.model.notices import Once
 from trackmerge.model.records import Key, Op
 from trackmerge.probes.cuda import Devices
@@ -50,9 +49,15 @@ class Recorder:
         self._take_media: MediaTaker = lambda key, value, step: False
         self._skipped = Once()
 
-    def listen(self, listener: Listener) -> None:
-        """It sees each of the user's calls before that is queued, on the logging thread, so it must be quick."""
+    def listen(self, listener: Listener, *, catch_up: bool = False) -> None:
+        """It sees each of the user's calls before that is queued, on the logging thread, so it must be quick.
+
+        With `catch_up`, which is for before the sender starts, it also sees the calls that wait already.
+        """
         if listener not in self._listeners:
+            for call in self._calls.copy() if catch_up else ():
+                if isinstance(call, Call) and not call.whole:
+                    listener(call)
             self._listeners += (listener,)
 
     def stop_listening(self, listener: Listener) -> None:
@@ -85,7 +90,7 @@ class Recorder:
             return self.record_any(metrics, step, weight, OPS[reduce])
         call = Call(self._wall(), step, layout, values, weight if reduce == "mean" else 1.0)
         if self._devices.due or self._added - self._taken >= self._limit:
-            return self._append(call)
+            return self._append(call, has_room=self._added - self._taken < self._limit)
         # The rest is `_append` written out, to save two calls.
         self._activity.progressed = call.time
         for listener in self._listeners:
@@ -104,7 +109,7 @@ class Recorder:
         whole: bool = False,
         batches: int = 0,
         subject: str = "",
-        axes: AxisNote | None = None,
+        origin: object = None,
         remember_as: str | None = None,
     ) -> None:
         step = None if step is None else read_step(step)
@@ -125,21 +130,17 @@ class Recorder:
         )
         if remember_as and names == tuple(metrics):
             self._layouts[remember_as, names] = layout
-        if reader.waiting and self._added - self._taken >= self._limit:
-            return self._drop(layout)
-        copies = STAGING.copy(reader.waiting) if reader.waiting else None
-        return self._append(
-            Call(self._wall(), step, layout, tuple(read.values()), reader.weight, whole, copies, axes)
-        )
+        has_room = self._added - self._taken < self._limit
+        copies = STAGING.copy(reader.waiting) if reader.waiting and has_room else None
+        call = Call(self._wall(), step, layout, tuple(read.values()), reader.weight, whole, copies, origin)
+        return self._append(call, has_room=has_room)
 
     def record_times(self, times: dict[Key, float], step: int | None, count: int | None) -> None:
         """One iteration's phases. With a `count`, they merge by that and are published at `step`."""
         layout = self._layout(tuple(times), lambda: Layout(list(times)))
         place = step if count is None else Counted(count, step)
-        self._queue(Call(self._wall(), place, layout, tuple(times.values()), whole=True))
-
-    def correct_axes(self, note: AxisNote) -> None:
-        self._queue(Call(self._wall(), None, Layout([]), (), axes=note))
+        call = Call(self._wall(), place, layout, tuple(times.values()), whole=True)
+        self._queue(call, has_room=self._added - self._taken < self._limit)
 
     def signal(self, signal: Signal) -> None:
         self._added += _CALL_COST
@@ -168,25 +169,23 @@ class Recorder:
                 count += self.take()
         return count
 
-    def _append(self, call: Call) -> None:
+    def _append(self, call: Call, *, has_room: bool) -> None:
         self._activity.progressed = call.time
         for listener in self._listeners:
             listener(call)
-        self._queue(call)
+        self._queue(call, has_room=has_room)
         if self._devices.due:
             self._devices.note()
 
-    def _queue(self, call: Call) -> None:
-        # A call with copies had room when they were queued, and they must be read to free their memory.
-        if self._added - self._taken < self._limit or call.copies:
+    def _queue(self, call: Call, *, has_room: bool) -> None:
+        if has_room:
             self._added += len(call.values) + _CALL_COST
             self._calls.append(call)
-        else:
-            self._drop(call.layout)
-
-    def _drop(self, layout: Layout) -> None:
-        self.dropped_name = layout.first_name or self.dropped_name
-        self.dropped += len(layout.names)
+            return
+        self.dropped_name = call.layout.first_name or self.dropped_name
+        self.dropped += len(call.values)
+        for queued in call.queued:
+            queued.ready = True
 
     def _layout(self, identity: object, make: Callable[[], Layout]) -> Layout:
         if (layout := self._layouts.get(identity)) is None:

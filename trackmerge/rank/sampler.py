@@ -37,7 +37,8 @@ class Sampler:
     def __init__(self, context: RankContext, rank: int, hub_clock: HubClock) -> None:
         self.samples: deque[Sample] = deque()
         self.samples_host = rank == 0
-        self.gpu, self.cards = "", b""  # As in `Origin`.
+        self.gpu, self.cards = "", b""  # These three are as in `Origin`.
+        self.card_numbers: tuple[tuple[int, int], ...] = ()
         self._devices, self._config, self._wall = context.devices, context.config, context.clock.wall
         self._rank, self._hub_clock = rank, hub_clock
         self._stop = threading.Event()
@@ -100,7 +101,10 @@ class Sampler:
     def _read_gpu(self, gpu: GpuProbe) -> dict[int, Readings]:
         parts = gpu.read()
         self.gpu = "; ".join(card.label for card in gpu.cards())[:1000]
-        self.cards = pack_cards(gpu.uuids)
+        self.cards = pack_cards({part: card.uuid for part, card in gpu.parts.items()})
+        self.card_numbers = tuple(
+            (part, card.number) for part, card in gpu.parts.items() if card.number is not None
+        )
         return parts
 
     def _attempt(self, name: str, action: Callable[[], _Result]) -> _Result | None:

@@ -16,12 +16,11 @@ from typing import Any, NamedTuple
 
 from trackmerge.backends.handle import FrameworkCall, RunHandle
 from trackmerge.model.config import Config
-from trackmerge.model.frames import AxisNote
 from trackmerge.model.records import ALONE, Op, Outcome
 from trackmerge.rank import identity
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.identity import Identity
-from trackmerge.rank.values import read_step, unboxed
+from trackmerge.rank.values import unboxed
 from trackmerge.timing.bracket import Bracket
 from trackmerge.timing.parts import PAUSE
 from trackmerge.timing.timers import Timers
@@ -222,16 +221,13 @@ class Adapter:
             self.tracker._once.warn(message, number)
         return False
 
-    def observe(self, call: FrameworkCall) -> AxisNote | None:
-        """Tells rank 0's runs of a call that they would have got. Give the result to `log`, with its numbers."""
-        step = None if call.step is None else read_step(call.step)
-        session = self.tracker._session
-        return session.observe_framework(call._replace(step=step)) if session else None
-
     def log(
-        self, metrics: Mapping[str, Any], step: int | None, rule: Rule, axes: AxisNote | None = None
+        self, metrics: Mapping[str, Any], step: int | None, rule: Rule, call: FrameworkCall | None = None
     ) -> None:
-        """Logs what the framework has reduced over time already: each call is one point."""
+        """Logs what the framework has reduced over time already: each call is one point.
+
+        `call` says what the framework's logger would have got, for a run that counts its own steps.
+        """
         self.tracker._bind()
         if self.is_running and not self.config.disabled:
             subject = ALONE if rule.rank_zero_only else ""
@@ -243,7 +239,7 @@ class Adapter:
                 whole=True,
                 batches=rule.batches,
                 subject=subject,
-                axes=axes,
+                origin=call,
             )
         elif rule.op != Op.SHARE:
             self.tracker._record(metrics, step, rule.weight, "mean")

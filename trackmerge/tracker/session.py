@@ -17,7 +17,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from trackmerge.backends.handle import CallFollower, Ending, FrameworkCall, RunHandle
-from trackmerge.model.frames import AxisNote
 from trackmerge.model.records import Key, Outcome, Series, SeriesRow
 from trackmerge.model.redaction import brief
 from trackmerge.rank.calls import Call
@@ -97,10 +96,6 @@ class Session:
         """Whether values are sent to a hub."""
         return self._sender is not None
 
-    def observe_framework(self, call: FrameworkCall) -> AxisNote | None:
-        notes = [follower.observe_framework(call) for follower in self._followers]
-        return next(filter(None, notes), None)
-
     def flush(self) -> None:
         if self._sender:
             self._sender.flush()
@@ -108,8 +103,7 @@ class Session:
     def interrupt(self) -> None:
         """After a signal the process may end at any moment, or go on. So it delivers, but stays open."""
         deadline = time.monotonic() + min(self._config.close_timeout, SIGNAL_FLUSH)
-        if self._sender:
-            self._sender.push(deadline)
+        self._push(deadline)
         if self._supervisor:
             self._supervisor.drain(deadline, wait=min(1.0, self._config.close_timeout / 3))
 
@@ -117,7 +111,7 @@ class Session:
         """The user is ending one of several runs."""
         if self._sender and self._supervisor:
             deadline = time.monotonic() + self._config.close_timeout
-            self._sender.push(deadline)
+            self._push(deadline)
             self._supervisor.drain(deadline, self._supervisor.wait_for_ranks(outcome), release=handle)
 
     def close(self, outcome: Outcome, at_exit: bool, longest_wait: float | None) -> None:
@@ -127,7 +121,9 @@ class Session:
             self._release_runs(Ending(outcome, at_exit=at_exit))
             return
         deadline = time.monotonic() + self._config.close_timeout
-        self._context.recorder.stop_listening(self._observe_log)
+        self._context.recorder.stop_listening(self._queue_log)
+        if supervisor:
+            supervisor.media.drain(self._config.close_timeout / 2, queued_only=True)
         sender.begin_close(deadline)
         if supervisor:
             try:
@@ -143,7 +139,7 @@ class Session:
     def discard(self) -> None:
         """Ends and removes the journal. A rank other than 0 tells the hub, so that it is not reported as lost."""
         if self._sender:
-            self._context.recorder.stop_listening(self._observe_log)
+            self._context.recorder.stop_listening(self._queue_log)
             deadline = time.monotonic() + (0.0 if self._supervisor else _DISCARD_TIMEOUT)
             self._sender.begin_close(deadline)
             self._sender.end_close(deadline)
@@ -183,10 +179,12 @@ class Session:
                     for option in handle.address.options.values():
                         _require_utf8(option, f"Give {handle.address.label} another folder.")
                 with _starting():
-                    supervisor.start(runs, context.remarks, on_finish)
+                    supervisor.start(runs, context, on_finish, self.interrupt)
                 context.recorder.send_media_to(supervisor.media.offer)
-                self._follow(runs)
-                undo.callback(context.recorder.stop_listening, self._observe_log)
+                self._followers = [handle.follower for handle in runs.handles if handle.follower]
+                if self._followers:
+                    context.recorder.listen(self._queue_log, catch_up=True)
+                undo.callback(context.recorder.stop_listening, self._queue_log)
                 self._link = HubLink(lambda: supervisor.hub.endpoint, on_found, who.world_size)
             self._sender = Sender(context, who, self._link, training_thread)
             undo.callback(self._sender.begin_close, time.monotonic())  # It stops the sampler.
@@ -194,20 +192,21 @@ class Session:
                 self._sender.start()
             undo.pop_all()
 
-    def _follow(self, runs: OpenedRuns) -> None:
-        """Shows each `log` to the runs that count their own steps."""
-        recorder = self._context.recorder
-        for handle in runs.handles:
-            if handle.follower and handle.follower.follow_logs(recorder.correct_axes):
-                self._followers.append(handle.follower)
-                recorder.listen(self._observe_log)
+    def _push(self, deadline: float) -> None:
+        """Waits until the hub has all that was logged so far."""
+        if self._supervisor:
+            self._supervisor.media.drain(max(deadline - time.monotonic(), 0) / 2)
+        if self._sender:
+            self._sender.push(deadline)
 
-    def _observe_log(self, call: Call) -> None:
-        if not call.whole:  # A framework's call has been observed as a whole already.
+    def _queue_log(self, call: Call) -> None:
+        """Gives a log its turn in each run that counts its own steps."""
+        framework: FrameworkCall | None = call.origin
+        if framework or not call.whole:  # Otherwise the framework writes the row itself.
             step = call.step if isinstance(call.step, int) else None
             for follower in self._followers:
-                note = follower.observe_log(call.layout.names, call.values, step)
-                call.axes = call.axes or note
+                if queued := follower.queue_log(call.time, step, framework, has_numbers=bool(call.values)):
+                    call.queued += (queued,)
 
     def _release_runs(self, ending: Ending) -> None:
         for handle in self.runs.handles if self.runs else []:

@@ -16,15 +16,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from trackmerge.backends.handle import Ending, RunHandle
+from trackmerge.backends.handle import CallFollower, Ending, RunHandle
+from trackmerge.journal.attempt import Attempt
 from trackmerge.model.config import Config
-from trackmerge.model.frames import Remarks
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.notices import Once
 from trackmerge.model.pages import DeliveryStatus, Page
 from trackmerge.model.records import Outcome
 from trackmerge.model.redaction import brief
+from trackmerge.model.run_calls import CallQueue
 from trackmerge.publish.forwarder import Forwarder
+from trackmerge.rank.context import RankContext
 from trackmerge.tracker import exits, schedulers
 from trackmerge.tracker.media import MediaQueue
 from trackmerge.tracker.targets import OpenedRuns, journal_root
@@ -52,6 +54,7 @@ class HubSupervisor:
         self._config, self._world_size, self._rendezvous = config, world_size, rendezvous
         self._forwarders: list[Forwarder] = []
         self._clients: list[HubClient] = []
+        self._queues: dict[int, tuple[CallQueue, CallFollower]] = {}  # By sink.
         self._told: object = None
         self._telling = threading.Lock()
         self._once = Once()
@@ -61,16 +64,24 @@ class HubSupervisor:
             rendezvous.announce(self.hub.endpoint)
 
     def start(
-        self, opened: OpenedRuns, remarks: Remarks, on_finish: Callable[[RunHandle, Outcome], None]
+        self,
+        opened: OpenedRuns,
+        context: RankContext,
+        on_finish: Callable[[RunHandle, Outcome], None],
+        drain: Callable[[], None],
     ) -> None:
-        self.opened, self.media = opened, MediaQueue(opened.handles, remarks)
-        for handle in opened.handles:
-            if handle.follower:
-                handle.follower.watch(functools.partial(on_finish, handle))
+        self.opened, self.media = opened, MediaQueue(opened.handles, context.remarks)
         self._addresses = [handle.address for handle in opened.handles]
         folder = _new_attempt(journal_root(self._config), _run_name(opened.handles))
         opened.leave_note(folder)
         self._attempt, self.folder = folder, str(folder.parent)
+        for number, handle in enumerate(opened.handles):
+            if follower := handle.follower:
+                follower.watch(functools.partial(on_finish, handle))
+                queue = CallQueue(number, functools.partial(Attempt(folder).note_bypass, number))
+                handle.address.order = follower.begin_queueing(queue, drain)
+                self._queues[number] = queue, follower
+        context.call_queues[:] = [queue for queue, _ in self._queues.values()]
         if not os.path.isabs(self._config.dir) and working_folder() is None:
             self._once.warn(
                 "the working folder has been deleted, so the journal is in %s. "
@@ -95,6 +106,8 @@ class HubSupervisor:
         self.hub.stop(0)
         for forwarder in self._forwarders:
             forwarder.stop()
+        for _, follower in self._queues.values():
+            follower.end_queueing()
         self.withdraw()
 
     def discard(self) -> None:
@@ -109,7 +122,6 @@ class HubSupervisor:
 
     def drain(self, deadline: float, wait: float, *, release: RunHandle | None = None) -> None:
         """Delivers all that has been logged so far, and carries on."""
-        self.media.drain(max(deadline - time.monotonic(), 0) / 2)
         number = None if release is None else self.opened.handles.index(release)
         self._await(Drain(time.monotonic() + wait, deadline - _MARGIN, release=number), deadline)
         for forwarder in self._forwarders:
@@ -169,7 +181,8 @@ class HubSupervisor:
                 left = deadline - time.monotonic()
                 patience = min(max(left, 0.1), 0.5)
                 reply = client.ask(drain, patience) if self._tell(client, patience) else None
-                progress = reply if isinstance(reply, Progress) else progress
+                if isinstance(reply, Progress):
+                    self._confirm(progress := reply)
                 if left <= 0:
                     break
                 time.sleep(0 if progress.done else 0.02)
@@ -184,6 +197,30 @@ class HubSupervisor:
                 if self._rendezvous:
                     self._rendezvous.repeat(self.hub.endpoint)
                 self._tell(client, 0.5)
+                self._watch_queues(client)
+
+    def _watch_queues(self, client: HubClient) -> None:
+        """Learns which calls the hub has written. If it cannot write them, rank 0 does."""
+        refusing = []
+        asks = any(queue.has_unwritten for queue, _ in self._queues.values()) and not self.hub.abandoned
+        if asks and isinstance(progress := client.ask(Configure([]), 0.5), Progress):
+            self._confirm(progress)
+            refusing = progress.refusing
+        for number, (queue, follower) in self._queues.items():
+            if not queue.closed and (self.hub.abandoned or queue.overfull or number in refusing):
+                self._once.warn(
+                    "the hub cannot write your own calls to %s, so from now on they go straight there. Merged "
+                    "values whose step has passed by then go to the companion run.",
+                    self._addresses[number].label,
+                    level=logging.INFO if self.hub.abandoned else logging.WARNING,
+                )
+                queue.on_bypass()
+                with contextlib.suppress(ConnectionError):  # The tracker's library says so itself.
+                    follower.end_queueing()
+
+    def _confirm(self, progress: Progress) -> None:
+        for number, (queue, _) in self._queues.items():
+            queue.confirm(progress.written[number])
 
     def _tell(self, client: HubClient, timeout: float) -> bool:
         """Passes on the runs' options and credentials if they have changed. Says whether the hub has them."""

@@ -47,11 +47,13 @@ class Drain(msgspec.Struct, tag=True):
 
 
 class Progress(msgspec.Struct, tag=True):
-    """The hub's answer to a `Drain`."""
+    """The hub's answer to a `Drain` or a `Configure`."""
 
     done: bool = False
     ended: list[int] = []  # The sinks whose runs the hub has ended.
     continuing: bool = False  # The hub goes on sending after rank 0 has left, and must not be stopped.
+    written: list[int] = []  # For each sink, the last of rank 0's calls that it has.
+    refusing: list[int] = []  # The sinks that will take nothing until a person acts.
 
 
 class Fetch(msgspec.Struct, tag=True):

@@ -13,17 +13,18 @@ from trackmerge.backends.handle import RunHandle
 from trackmerge.backends.optional import DoctorCheck, Framework, GlobalRun, SideRuns, StockLoggers
 from trackmerge.backends.view import View
 from trackmerge.backends.wandb import private
-from trackmerge.backends.wandb.companion import TOO_OLD, Companion
+from trackmerge.backends.wandb.axis_writer import AxisWriter
+from trackmerge.backends.wandb.companion import Companion
 from trackmerge.backends.wandb.definitions import Definition, Definitions
 from trackmerge.backends.wandb.handle import WandbHandle, address_of
+from trackmerge.backends.wandb.ordered_writer import OrderedWriter
 from trackmerge.backends.wandb.writer import WandbWriter
 from trackmerge.model import keys
 from trackmerge.model.config import Config, Layout
-from trackmerge.model.manifest import Address, Manifest
-from trackmerge.model.notices import Once
+from trackmerge.model.manifest import Address, Manifest, Volume
+from trackmerge.model.run_calls import Order
 
 _CHECK_TIMEOUT = 10
-_once = Once()
 
 
 class WandbBackend(SideRuns, GlobalRun, StockLoggers, DoctorCheck):
@@ -38,26 +39,26 @@ class WandbBackend(SideRuns, GlobalRun, StockLoggers, DoctorCheck):
         return is_a(thing, "wandb", "Run", "RunDisabled", "NoopRun")
 
     def open(self, thing: Any, config: Config) -> RunHandle | None:
-        return None if thing.disabled else WandbHandle(thing)
+        return None if thing.disabled else WandbHandle(thing, config)
 
     def reopen(self, address: Address, config: Config) -> RunHandle:
-        return WandbHandle(private.attach(address.run, address.options["folder"]))
+        return WandbHandle(private.attach(address.run, address.options["folder"]), config)
 
     def writer(self, address: Address, manifest: Manifest, *, live: bool) -> WandbWriter:
+        if address.order:
+            companion = Companion(address, manifest.started, resume=not live)
+            return OrderedWriter(address, manifest.started, companion, resume=not live)
         if "kept" in address.options and (axis := address.options["axis"]) != keys.STEP_AXIS:
             # A journal of version 1, whose framework had bound every key to its axis.
             bound = Definitions(globs={"*": Definition(axis, sync=True)})
             address.options["definitions"] = msgspec.json.encode(bound).decode()
-        return WandbWriter(address, manifest.started, resume=not live)
+        return AxisWriter(address, manifest.started, resume=not live)
 
     def layout(self, address: Address, config: Config) -> Layout:
-        if config.layout == "runs" and not private.takes_several_runs():
-            _once.warn("%s. Until then all keys go to your own run.", TOO_OLD)
-            return "keys"
         return config.layout
 
     def address_of(self, thing: Any, config: Config) -> Address | None:
-        return None if thing.disabled else address_of(thing)
+        return None if thing.disabled else address_of(thing, config)
 
     def beside(self, own: Any, manifest: Manifest, *, live: bool) -> Companion:
         # Alone it has a service of its own, since the user's run may be on another node.
@@ -80,7 +81,8 @@ class WandbBackend(SideRuns, GlobalRun, StockLoggers, DoctorCheck):
     def place_for_copy(self, project: str | None, config: Config) -> Address:
         options = {"axis": keys.STEP_AXIS, "project": project or os.environ.get("WANDB_PROJECT", "")}
         options["offline"] = "1" if os.environ.get("WANDB_MODE") == "offline" else ""
-        return Address(self.kind, self.label, options=options)
+        volume = Volume.of(config, has_system_metrics=True)
+        return Address(self.kind, self.label, options=options, volume=volume, order=Order(has_calls=False))
 
     def make_run(self, address: Address, started: float) -> str:
         return os.urandom(4).hex()  # W&B creates the run when it is first opened.
@@ -101,8 +103,8 @@ class WandbBackend(SideRuns, GlobalRun, StockLoggers, DoctorCheck):
         if is_a(logger, "transformers.", "WandbCallback"):
             if not getattr(logger, "_initialized", False):
                 framework.set_up()
-            return _on_axis(self.current_run(), "train/global_step")
-        handle = _on_axis(logger.experiment, private.lightning_axis(logger))
+            return _on_axis(self.current_run(), framework.config, "train/global_step")
+        handle = _on_axis(logger.experiment, framework.config, private.lightning_axis(logger))
         if handle and logger.save_dir and not os.path.isdir(handle.wrapped.dir):
             # A spawned rank attaches to its launcher's run, and is not told where the files are.
             handle.address.options["folder"] = os.path.abspath(logger.save_dir)
@@ -115,7 +117,7 @@ class WandbBackend(SideRuns, GlobalRun, StockLoggers, DoctorCheck):
         return getattr(sys.modules.get("wandb"), "run", None)
 
 
-def _on_axis(run: Any, axis: str) -> RunHandle | None:
+def _on_axis(run: Any, config: Config, axis: str) -> RunHandle | None:
     if run is None or run.disabled:
         return None
-    return WandbHandle(run, axis=axis)
+    return WandbHandle(run, config, axis=axis)

@@ -1,16 +1,14 @@
-"""W&B's private messages between a run object and its service. The property test fails if they change."""
+"""W&B's private messages between a run object and its service. The comparison of twins fails if they change."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trackmerge.backends.wandb.definitions import Definition
-from trackmerge.backends.wandb.entries import Entry
 from trackmerge.model import keys
 
 _SUMMARIES = ("copy", "first", "last", "max", "mean", "min", "none")
@@ -18,11 +16,20 @@ _COUNTER = "trackmerge_counter"
 
 
 class Log(NamedTuple):
-    """A `run.log`, after W&B has checked it and saved its media."""
+    """A `run.log`, after W&B has checked it and saved its media. Each value is JSON."""
 
-    entries: list[Entry]
+    items: dict[str, str]
     step: int | None = None
     commit: bool | None = None
+
+    def values(self, wanted: Container[str] | None = None) -> dict[str, Any]:
+        return {key: json.loads(text) for key, text in self.items.items() if wanted is None or key in wanted}
+
+    def names(self) -> Iterator[str]:
+        """The keys that have a chart. W&B names those in a nested dict with dots, and media is such a dict too."""
+        for key, text in self.items.items():
+            if key != "_timestamp":
+                yield from _leaves(key, json.loads(text)) if text.startswith("{") else [key]
 
 
 class Define(NamedTuple):
@@ -34,16 +41,16 @@ class Define(NamedTuple):
 
 
 class Summarise(NamedTuple):
-    """A write to `run.summary`. None removes a key."""
+    """A write to `run.summary`, by each key's path. A value is JSON, and None removes the key."""
 
-    changes: dict[str, Entry | None]
+    changes: dict[tuple[str, ...], str | None]
 
 
 Call = Log | Define | Summarise
 
 
 class Channel:
-    """The way from a run object to W&B's service. Making one raises AttributeError if W&B has moved that."""
+    """The way from a run object to W&B's service."""
 
     def __init__(self, run: Any) -> None:
         self._run = run
@@ -52,18 +59,8 @@ class Channel:
         self._publish = type(self.interface)._publish.__get__(self.interface)
 
     @property
-    def is_attached(self) -> bool:
-        return bool(getattr(self._run, "_is_attached", False))
-
-    @property
-    def is_finished(self) -> bool:
-        return bool(getattr(self._run, "_is_finished", False))
-
-    @property
     def may_have_definitions(self) -> bool:
-        with contextlib.suppress(AttributeError):
-            return self.is_attached or bool(self._run._telemetry_obj.feature.metric)
-        return True
+        return bool(self._run._is_attached or self._run._telemetry_obj.feature.metric)
 
     def file(self, folder: str) -> Path | None:
         """An attached run is not told where its file is."""
@@ -71,11 +68,14 @@ class Channel:
         found = [own] if own.exists() else Path(folder).glob(f"*wandb/*run-*/{own.name}")
         return max(found, key=lambda path: path.stat().st_mtime, default=None)
 
-    def divert(self, take: Callable[[Call], bool], counter: Callable[[], int]) -> None:
-        """`take` sees each call first, and says whether it has dealt with it. `run.step` becomes `counter()`."""
+    def divert(self, take: Callable[[Call, Any], bool], counter: Callable[[], int | None]) -> None:
+        """`take` sees each call and its record first, and says whether it has dealt with it.
+
+        `run.step` becomes `counter()`, unless that is None.
+        """
 
         def publish(record: Any, *args: Any, **kwargs: Any) -> None:
-            if (call := _decode(record)) is None or not take(call):
+            if (call := _decode(record)) is None or not take(call, record):
                 self._publish(record, *args, **kwargs)
 
         self.interface._publish = publish
@@ -83,29 +83,34 @@ class Channel:
         if not isinstance(own := type(self._run).step, _Step):
             type(self._run).step = _Step(own)
 
-    def send_row(self, entries: list[Entry], axes: Mapping[str, float]) -> None:
-        record = _record()
-        row = record.request.partial_history
-        row.item.extend(entry.item for entry in entries)
-        for key, value in axes.items():
-            _fill(row.item.add(), key.split("."), value)
-        row.action.flush = True
+    def amend_summary(self, amend: Callable[[Callable[[], dict[str, Any]]], dict[str, Any]]) -> None:
+        """Each read of `run.summary` becomes `amend(read)`."""
+        summary = self._run.summary
+        read = summary._get_current_summary_callback
+        object.__setattr__(summary, "_get_current_summary_callback", lambda: amend(read))
+
+    def send(
+        self, payload: bytes, step: int | None = None, commit: bool = False, aside: Container[str] = ()
+    ) -> None:
+        """Passes a call on. A `run.log` gets this step and commit, and its keys in `aside` get our prefix."""
+        record = _record().FromString(payload)
+        if record.request.HasField("partial_history"):
+            row = record.request.partial_history
+            row.ClearField("step")
+            if step is not None:
+                row.step.num = step
+            row.action.flush = commit
+            for item in row.item if aside else ():
+                if any(name in aside for name in Log({item.key: item.value_json}).names()):
+                    item.key = keys.ASIDE + item.key
         self._publish(record)
 
-    def commit_pending(self) -> None:
-        self.send_row([], {})
-
-    def send_summary(self, changes: Mapping[str, Entry | None]) -> None:
+    def send_stats(self, time: float, values: Mapping[str, float]) -> None:
+        """Values for the System tab. They keep their time, and leave the counter and the open row alone."""
         record = _record()
-        for name, entry in changes.items():
-            if entry is None:
-                _fill(record.summary.remove.add(), [name])
-            else:
-                _fill(
-                    record.summary.update.add(),
-                    getattr(entry.item, "nested_key", None) or [name],
-                    entry.value,
-                )
+        record.stats.timestamp.FromMicroseconds(round(time * 1e6))
+        for key, value in values.items():
+            record.stats.item.add(key=key, value_json=json.dumps(value))
         self._publish(record)
 
     def send_mark(self, mark: str) -> None:
@@ -125,15 +130,20 @@ class _Step:
         if run is None:
             return self
         counter = vars(run).get(_COUNTER)
-        return counter() if counter else self._own.__get__(run, kind)
+        step = counter() if counter else None
+        return self._own.__get__(run, kind) if step is None else step
 
 
-def decode_stored(payload: bytes) -> Call | str | None:
-    """A record of the run's file, or the text of a mark."""
+def decode(payload: bytes) -> Call | str | None:
+    """A call, a row of the run's file, or the text of a mark."""
     record = _record().FromString(payload)
     if record.metric.name == keys.STEP_AXIS:
         return str(record.uuid)
-    return Log(_entries(record.history.item)) if record.HasField("history") else _decode(record)
+    return Log(_items(record.history.item)) if record.HasField("history") else _decode(record)
+
+
+def has_stats() -> bool:
+    return hasattr(_record().stats, "timestamp")
 
 
 def _record(**fields: Any) -> Any:
@@ -144,28 +154,30 @@ def _decode(record: Any) -> Call | None:
     if record.request.HasField("partial_history"):
         row = record.request.partial_history
         step = row.step.num if row.HasField("step") else None
-        return Log(_entries(row.item), step, row.action.flush if row.HasField("action") else None)
+        return Log(_items(row.item), step, row.action.flush if row.HasField("action") else None)
     if (metric := record.metric).name or metric.glob_name:
         summary = tuple(kind for kind in _SUMMARIES if getattr(metric.summary, kind, False))
         definition = Definition(metric.step_metric, metric.options.step_sync, metric.options.hidden, summary)
         return Define(metric.name or metric.glob_name, definition, metric._control.overwrite)
     if record.HasField("summary"):
-        removed = dict.fromkeys(entry.key for entry in _entries(record.summary.remove))
-        return Summarise({**{entry.key: entry for entry in _entries(record.summary.update)}, **removed})
+        changes: dict[tuple[str, ...], str | None] = {
+            _path(each): each.value_json for each in record.summary.update
+        }
+        return Summarise(changes | dict.fromkeys(map(_path, record.summary.remove)))
     return None
 
 
-def _entries(items: Any) -> list[Entry]:
-    return [
-        Entry(item.key or ".".join(item.nested_key), json.loads(item.value_json or "null"), item)
-        for item in items
-    ]
+def _path(item: Any) -> tuple[str, ...]:
+    return tuple(item.nested_key) or (item.key,)
 
 
-def _fill(item: Any, path: list[str], *value: Any) -> None:
-    if len(path) > 1:
-        item.nested_key.extend(path)
+def _items(items: Any) -> dict[str, str]:
+    return {".".join(_path(item)): item.value_json or "null" for item in items}
+
+
+def _leaves(key: str, value: Any) -> Iterator[str]:
+    if isinstance(value, dict) and "_type" not in value:
+        for name, inner in value.items():
+            yield from _leaves(f"{key}.{name}", inner)
     else:
-        item.key = path[0]
-    if value:
-        item.value_json = json.dumps(*value)
+        yield key

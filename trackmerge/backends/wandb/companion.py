@@ -1,4 +1,4 @@
-"""A run beside the user's, which holds our series under their usual names."""
+"""A run beside the user's, for our series in the `runs` layout, and for values whose row W&B has closed."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from trackmerge.backends.wandb import private
-from trackmerge.backends.wandb.writer import EXIT_CODES, OF_THE_JOB, WandbWriter
+from trackmerge.backends.wandb.axis_writer import AxisWriter
+from trackmerge.backends.wandb.writer import EXIT_CODES, OF_THE_JOB
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
 from trackmerge.model.records import Outcome, Series, SeriesRow
 from trackmerge.model.redaction import brief
 
-TOO_OLD = "a companion run needs wandb 0.19.10 or later: pip install -U wandb"
 # The user's rows wait meanwhile, and W&B would retry a refusal for a minute and a half.
 _OPENING_TIMEOUT = 15
 # In the folder of a companion that is fully open, with the address of the service that has it.
@@ -22,7 +22,7 @@ _OPEN_MARK = "trackmerge-service"
 _REFUSAL = re.compile(r"\b(403|409|410)\b|PERMISSION_ERROR|created and deleted")
 
 
-class Companion(WandbWriter):
+class Companion(AxisWriter):
     """Its id follows from the user's run's, so every attempt and every `trackmerge sync` resumes the same one.
 
     While rank 0 lives it uses rank 0's W&B service, and so is lost and rescued together with the user's run.
@@ -76,8 +76,6 @@ class Companion(WandbWriter):
         self.end(outcome)
 
     def _open(self) -> Any:
-        if not private.takes_several_runs():
-            raise ImportError(TOO_OLD)
         try:
             return self._init_or_attach()
         except Exception:

@@ -1,63 +1,63 @@
 """Stands between the user's run object and W&B's service, from the first `wrap` until the run ends.
 
-Every door leads through here: `run.log`, `wandb.log`, `watch`, and references to them that were taken earlier.
+Every call leads through here: `run.log`, `wandb.log`, `watch`, and references to them that were taken earlier. While a
+tracker is open, each call is put into that tracker's queue as W&B has encoded it. Otherwise it goes straight on.
 """
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import multiprocessing.util
 import os
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from trackmerge.backends.wandb import channel, earlier
-from trackmerge.backends.wandb.definitions import Definition
-from trackmerge.backends.wandb.entries import Entry
-from trackmerge.backends.wandb.shadow import Define, Shadow
+from trackmerge.backends.wandb import channel, earlier, summary
+from trackmerge.backends.wandb.definitions import Definition, Definitions
 from trackmerge.model import keys
 from trackmerge.model.notices import Once
+from trackmerge.model.run_calls import CallQueue, Order, Queued, RunCall
 
-NEXT_STEP = "trackmerge/next_step"  # In the summary, for a later attempt: where the counter stood.
-_STORE_INTERVAL = 1.0
 _PATIENCE = 1.0
 _ATTRIBUTE = "trackmerge_interceptor"
+_MAX_KNOWN_KEYS = 5_000
+
+# Takes a `run.log` and its encoded record, in place of the queue.
+Catcher = Callable[[channel.Log, bytes], None]
 
 
 class _Thread(threading.local):
-    """What the calls on the run that this thread is making are."""
+    """What becomes of the calls on the run that this thread is making."""
 
     unobserved = False
-    relaying = False
-    step: int | None = None
+    catcher: Catcher | None = None
 
 
 class Interceptor:
-    """`lock` guards the shadow, and is never held during I/O, so that `Tracker.log` can take it."""
+    """Making one raises `AttributeError` if W&B's calls do not pass where they are expected to."""
 
-    def __init__(self, run: Any, axis: str, folder: str) -> None:
-        self.shadow, self.lock = Shadow(axis), threading.RLock()
-        self._run, self._channel, self._pid = run, channel.Channel(run), os.getpid()
-        self._sending = threading.RLock()
+    def __init__(self, run: Any, folder: str, axis: str) -> None:
+        self.definitions, self.version = Definitions(), 0
+        self.channel = channel.Channel(run)
+        self._run, self._pid = run, os.getpid()
         self._thread, self._once = _Thread(), Once()
-        self._stored_step, self._stored_at = 0, 0.0
-        self._exiting = False
-        self._catch_up(folder)
-        self._channel.divert(self._take, lambda: self.shadow.counter)
-        # W&B commits the pending row when the process ends, and now we hold it.
-        atexit.register(self._at_exit)
-        multiprocessing.util.Finalize(None, self._at_exit, exitpriority=99)
+        # It guards what follows, and is never held during I/O, so that `Tracker.log` can take it.
+        self._lock = threading.RLock()
+        self._queue: CallQueue | None = None
+        self._drain: Callable[[], None] = lambda: None
+        self._axis, self._counter = "", 0
+        self.channel.divert(self._take, self._step)
+        self._try_out()
+        self.channel.amend_summary(self._read_summary)
+        self._learn_definitions(folder, axis)
 
     @classmethod
-    def of(cls, run: Any, axis: str, folder: str) -> Interceptor:
+    def of(cls, run: Any, folder: str, axis: str) -> Interceptor:
         """A run has one, however often it is wrapped."""
         holder = channel.Channel(run).interface
         if (found := getattr(holder, _ATTRIBUTE, None)) is None or found._pid != os.getpid():
-            setattr(holder, _ATTRIBUTE, found := cls(run, axis, folder))
-        found.shadow.set_axis(axis)
+            setattr(holder, _ATTRIBUTE, found := cls(run, folder, axis))
         return found
 
     @contextlib.contextmanager
@@ -70,103 +70,163 @@ class Interceptor:
             self._thread.unobserved = before
 
     @contextlib.contextmanager
-    def relaying(self, step: int | None = None) -> Iterator[None]:
-        self._thread.relaying, self._thread.step = True, step
+    def catching(self, catcher: Catcher) -> Iterator[None]:
+        """This thread's `run.log` calls go to `catcher`, and no further."""
+        before, self._thread.catcher = self._thread.catcher, catcher
         try:
             yield
         finally:
-            self._thread.relaying = False
+            self._thread.catcher = before
 
-    def tend(self) -> None:
-        self._send()
-        if time.monotonic() - self._stored_at > _STORE_INTERVAL:
-            self._store_step()
+    def begin(self, queue: CallQueue, axis: str, drain: Callable[[], None]) -> Order:
+        """A tracker that had the run before delivers what it has, and then stands back."""
+        if (former := self._queue) is not None:
+            if former.has_unwritten:
+                self._drain()
+            self.end(former)
+        while True:
+            with self._lock:
+                counted = self._counter
+            order = read_order(self._run, axis)
+            with self._lock:
+                if self._counter == counted:  # Otherwise another thread has logged meanwhile.
+                    self._counter = order.first if order.next_step is None else order.next_step
+                    self._queue, self._axis, self._drain = queue, axis, drain
+                    return order
 
-    def restore(self) -> None:
-        """Once the hub has written its last row: undoes what those rows did to the user's summary and axes."""
-        self._send()
-        with _at_most(self.lock):
-            self.shadow.define_again()
-            last_words = self.shadow.summary_to_restore()
-        if last_words:
-            self._channel.send_summary(last_words)
-        self._send()
-        self._store_step()
+    def put(self, queue: CallQueue, call: RunCall) -> Queued | None:
+        """Gives a call its turn, and counts it as W&B would. None means that this queue is no longer in use."""
+        with self._lock:
+            if queue is not self._queue:
+                return None
+            queued = Queued(call, self._count(call), ready=False)
+            queue.put(queued)
+            return queued
 
-    def commit(self) -> None:
-        with _at_most(self.lock):
-            self.shadow.commit()
-        self._send()
-        self._store_step()
+    def end(self, queue: CallQueue) -> None:
+        """Sends the user's own calls that the hub has not written. Calls that come meanwhile follow them."""
+        counter = None
+        while queue is self._queue:
+            with _at_most(self._lock):
+                if not (left := queue.withdraw()):
+                    self._queue, self._drain = None, lambda: None
+                    return
+            if counter is None:
+                queue.on_bypass()
+                with self.unobserved():
+                    order = read_order(self._run, self._axis)
+                counter = order.first if order.next_step is None else order.next_step
+            for queued in left:
+                counter = self._send_straight(queued, counter)
 
-    def _catch_up(self, folder: str) -> None:
-        """Learns what has happened to the run so far."""
-        run, shadow = self._run, self.shadow
-        shadow.counter = shadow.floor = 0 if run.settings.mode == "shared" else run.step
-        self._channel.commit_pending()  # At its own step, before a row of ours takes it along.
-        # wandb 0.18 leaves `resumed` false.
-        if run.resumed or (run.settings.resume and run.step) or self._channel.is_attached:
-            summary = run.summary
-            if (stored := summary.get(NEXT_STEP)) is not None:
-                shadow.counter = shadow.floor = int(stored)
-            elif isinstance(last := summary.get(keys.STEP_AXIS), int | float):
-                shadow.counter = shadow.floor = int(last) + 1
-        self._stored_step = shadow.counter
-        if self._channel.may_have_definitions and not earlier.replay(self._channel, folder, shadow):
-            if shadow.axis != keys.STEP_AXIS:
-                # As the frameworks do.
-                shadow.define("*", Definition(shadow.axis, sync=True), overwrite=False)
+    def _send_straight(self, queued: Queued, counter: int) -> int:
+        """Returns W&B's counter after it. The merged calls are left out, so each call is told its row."""
+        call, row = queued.call, queued.row
+        is_behind = call.step is not None and call.step < row
+        if not call.payload or (row < counter and call.serial and not is_behind):
+            return counter  # The hub has written it, and had no time to say so.
+        if call.kind == "other" or is_behind:
+            self.channel.send(call.payload)
+            return counter
+        self.channel.send(call.payload, row if row > counter else None, call.commits)
+        return max(row, counter) + call.commits
+
+    def _count(self, call: RunCall) -> int:
+        """Returns the number of the row that is open once the call has been made."""
+        if call.kind == "other" or (call.step is not None and call.step < self._counter):
+            return self._counter
+        row = self._counter if call.step is None else call.step
+        self._counter = row + call.commits
+        return row
+
+    def _step(self) -> int | None:
+        is_queued = self._queue is not None and not self._thread.unobserved and os.getpid() == self._pid
+        return self._counter if is_queued else None
+
+    def _take(self, call: channel.Call, record: Any) -> bool:
+        """Says whether the call has been dealt with. Otherwise it goes on to W&B."""
+        if os.getpid() != self._pid:
+            return False
+        if self._thread.catcher and isinstance(call, channel.Log):
+            self._thread.catcher(call, record.SerializeToString())
+            return True
+        if self._thread.unobserved:
+            return False
+        if isinstance(call, channel.Define):
+            self.definitions.define(call.name, call.definition, overwrite=call.overwrite)
+            self.version += 1
+        own = self._own_call(call) if isinstance(call, channel.Log) else RunCall("other", time.time())
+        payload, names = (
+            record.SerializeToString(),
+            tuple(call.names()) if isinstance(call, channel.Log) else (),
+        )
+        with self._lock:
+            if (queue := self._queue) is None or (queued := self.put(queue, own)) is None:
+                self._counter += 1
+                return False
+            if own.kind == "log" and not self._axis:
+                own.at = queued.row if own.step is None else own.step
+            queue.fill(queued, payload, names)
+        return True
+
+    def _own_call(self, call: channel.Log) -> RunCall:
+        own = RunCall("log", time.time(), call.step, call.commit)
+        values = call.values((self._axis, "_timestamp"))
+        if type(step := values.get(self._axis)) is int and abs(step) < 2**62:
+            own.at = step
+        if (
+            isinstance(stamp := values.get("_timestamp"), int | float)
+            and 0 < stamp < 1e12
+            and abs(stamp - own.time) > 1
+        ):
+            own.stamp = float(stamp)
+        return own
+
+    def _read_summary(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """No read waits for the queue, so the user's own calls that are in it are applied to what is read."""
+        with self._lock:
+            queue, counter = self._queue, self._counter
+            waiting = queue.unwritten() if queue and self._step() is not None else []
+        done = [
+            each.call.payload
+            for each in waiting
+            if each.call.payload and (each.call.kind == "other" or each.row < counter)
+        ]
+        return summary.amended(read(), map(channel.decode, done), self.definitions)
+
+    def _try_out(self) -> None:
+        """An empty call that commits nothing, which is caught before it reaches W&B."""
+        caught: list[channel.Log] = []
+        with self.catching(lambda call, payload: caught.append(call)):
+            self._run.log({}, commit=False)
+        if [(call.step, call.commit) for call in caught] != [(None, False)] or not channel.has_stats():
+            raise AttributeError("run.log takes another way to its service")
+
+    def _learn_definitions(self, folder: str, axis: str) -> None:
+        if self.channel.may_have_definitions and not earlier.read_definitions(
+            self.channel, folder, self.definitions
+        ):
+            if axis:  # As the frameworks do.
+                self.definitions.define("*", Definition(axis, sync=True), overwrite=False)
             else:
                 self._once.warn(
-                    "W&B's file for this run cannot be read, so a glob that was given to define_metric before wrap "
-                    "may not apply. Define it again after wrap."
+                    "W&B's file for this run cannot be read, so the ranks/ series of a key may not get an axis that "
+                    "was given to define_metric before wrap. Define it again after wrap."
                 )
-        Definition(hidden=True).apply(run, keys.STEP_AXIS, overwrite=False)
 
-    def _take(self, call: channel.Call) -> bool:
-        """Says whether the call has been dealt with. Otherwise it goes on to W&B."""
-        if self._thread.unobserved or os.getpid() != self._pid:
-            return False
-        if isinstance(call, channel.Log):
-            self._log(call)
-            return True
-        self._send()  # What was committed before this call comes before it.
-        with self.lock:
-            if isinstance(call, channel.Summarise):
-                self.shadow.summarise(call.changes)
-                return False
-            replaced = self.shadow.define(call.name, call.definition, overwrite=call.overwrite)
-        self._send()
-        return replaced
 
-    def _log(self, call: channel.Log) -> None:
-        with self.lock:
-            if self._thread.relaying:
-                self.shadow.beside(call.entries, self._thread.step if call.step is None else call.step)
-            else:
-                self.shadow.own_call(call.entries, call.step, True if self._exiting else call.commit)
-        self._send()
-
-    def _send(self) -> None:
-        outbox = self.shadow.outbox
-        with _at_most(self._sending), self.unobserved():
-            while outbox:
-                message = outbox.popleft()
-                if isinstance(message, Define):
-                    message.definition.apply(self._run, message.name, overwrite=True)
-                else:
-                    self._channel.send_row(message.entries, message.axes)
-
-    def _store_step(self) -> None:
-        if (step := self.shadow.counter) != self._stored_step:
-            self._stored_step, self._stored_at = step, time.monotonic()
-            self._channel.send_summary({NEXT_STEP: Entry(NEXT_STEP, step)})
-
-    def _at_exit(self) -> None:
-        if os.getpid() == self._pid and not self._exiting and not self._channel.is_finished:
-            self._exiting = True
-            with contextlib.suppress(Exception):  # The service may be gone, and W&B says so itself.
-                self.commit()
+def read_order(run: Any, axis: str) -> Order:
+    """Where the run stands. In W&B's shared mode a run has no counter."""
+    first = 0 if run.settings.mode == "shared" else run.step
+    if not first:
+        return Order(axis)
+    stored = run.summary._as_dict() if hasattr(run.summary, "_as_dict") else {}
+    own = [name for name in stored if not (name.startswith("_") or keys.could_be_ours(name))]
+    known = tuple(name for name in own if keys.own_axis(name) not in stored)[:_MAX_KNOWN_KEYS]
+    next_step = stored.get(keys.NEXT_STEP)
+    return Order(
+        axis, first, min(int(next_step), first) if isinstance(next_step, int | float) else None, known
+    )
 
 
 @contextlib.contextmanager

@@ -1,10 +1,12 @@
-"""W&B's private or renamed parts, apart from those in `channel.py`. Each has a fallback."""
+"""W&B's private or renamed parts, apart from the messages in `channel.py`, and the check that all are there."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import importlib
+import logging
+import operator
 import os
 import socket
 from collections.abc import Callable, Iterator
@@ -12,6 +14,32 @@ from pathlib import Path
 from typing import Any
 
 SERVICE = "WANDB_SERVICE"
+# Paths from a run object. Where releases differ, any one of those between bars will do.
+_OF_A_RUN = (
+    "_interface._publish|_backend.interface._publish",
+    "_finish",
+    "_is_attached",
+    "_set_run_obj",
+    "_telemetry_obj.feature.metric",
+    "summary._get_current_summary_callback",
+    "summary._as_dict",
+)
+
+
+def missing(run: Any) -> list[str]:
+    """The private names that this release of W&B lacks."""
+    import wandb
+
+    names = [f"Run.{paths.partition('|')[0]}" for paths in _OF_A_RUN if not _has(run, paths)]
+    return names + ["wandb._attach"] * (not _has(wandb, "attach|_attach"))
+
+
+def _has(thing: Any, paths: str) -> bool:
+    for path in paths.split("|"):
+        with contextlib.suppress(AttributeError, KeyError):  # A summary looks for a key of that name.
+            operator.attrgetter(path)(thing)
+            return True
+    return False
 
 
 @contextlib.contextmanager
@@ -35,9 +63,20 @@ def attach(run_id: str, folder: str) -> Any:
     with keeping_resume_file(folder), keeping_resume_file(os.environ.get("WANDB_DIR", ".")):
         (ids := _attaching()).add(run_id)
         try:
-            return (getattr(wandb, "attach", None) or vars(wandb)["_attach"])(run_id)
+            run = (getattr(wandb, "attach", None) or vars(wandb)["_attach"])(run_id)
         finally:
             ids.discard(run_id)
+    silence()  # Or it would warn that a second process gives steps, which we do in rank 0's place.
+    return run
+
+
+def silence() -> None:
+    """Keeps W&B from printing, in a process that is ours alone."""
+    import wandb
+
+    with contextlib.suppress(AttributeError):
+        wandb.setup()
+        wandb.termsetup(wandb.Settings(silent=True), logging.getLogger("wandb"))
 
 
 @functools.cache
@@ -74,9 +113,7 @@ def quiet_settings(**settings: Any) -> Any:
     """For a run that is reopened only to add rows: it must not describe this process as the job."""
     import wandb
 
-    known = getattr(wandb.Settings, "model_fields", {})
-    for name in ("disable_stats", "disable_meta", "disable_machine_info"):
-        settings[f"x_{name}" if f"x_{name}" in known else f"_{name}"] = True
+    settings |= dict.fromkeys(("x_disable_stats", "x_disable_meta", "x_disable_machine_info"), True)
     return wandb.Settings(console="off", silent=True, disable_git=True, save_code=False, **settings)
 
 
@@ -84,13 +121,6 @@ def discard(run_id: str) -> None:
     """The service keeps a run whose opening has failed, and would refuse every further try as a duplicate."""
     with contextlib.suppress(Exception):  # Then the values wait for `trackmerge sync`.
         importlib.import_module("wandb.sdk.wandb_setup").singleton().ensure_service().inform_finish(run_id)
-
-
-def takes_several_runs() -> bool:
-    """Before 0.19.10, a second run in one process makes both hang."""
-    import wandb
-
-    return "create_new" in str(getattr(wandb.Settings, "model_fields", {}).get("reinit"))
 
 
 def lightning_axis(logger: Any) -> str:

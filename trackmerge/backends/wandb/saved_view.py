@@ -19,6 +19,7 @@ TITLE = "trackmerge: all ranks"
 _NAME_IN_URL = "trackmerge0"
 _NAME = f"nw-{_NAME_IN_URL}-v"
 _ADDED = "trackmergePanels"  # The ids of all panels that were ever added, so that a deleted one stays away.
+_MAX_LINES = 64
 _UPGRADE = "pip install -U wandb wandb-workspaces"
 
 
@@ -66,6 +67,8 @@ class SavedView:
             title=chart.title, x=axis, metric_regex=chart.pattern, max_runs_to_show=runs
         )
         panel = {**_plain(plot._to_model()), "__id__": _id_of(chart.pattern, axis)}
+        # A panel that matches by pattern would show ten lines, all in their run's one colour.
+        panel["config"] |= {"metricRegexMaxNumMatches": _MAX_LINES, "colorEachMetricDifferently": True}
         self._section(chart.section).setdefault("panels", []).append(panel)
         self._spec.setdefault(_ADDED, []).append(panel["__id__"])
 

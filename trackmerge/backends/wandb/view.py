@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 from trackmerge.backends.view import BESIDE_FIGURES, Link, Unavailable
+from trackmerge.backends.wandb import private
 from trackmerge.backends.wandb.saved_view import TITLE, SavedView, library
 from trackmerge.backends.wandb.writer import WandbWriter
 from trackmerge.backends.writer import Writer
 from trackmerge.model.records import Chart, Series
 from trackmerge.report.inventory import most_telling
 
-_JOBS_A_PANEL = 1  # Each has a line for every rank, all in its one colour.
+_JOBS_A_PANEL = 1  # Each has a line for every rank.
 _MAX_PANELS = 300
 _REPORT_KEY = "trackmerge/report"
 
@@ -67,7 +66,10 @@ class WandbView:
             holder.run.status()
 
     def _axis(self, chart: Chart) -> str:
-        return self._writer.axis_of(chart.lines[0])
+        holder = self._sink.holder(chart.lines[0])
+        return (holder if isinstance(holder, WandbWriter) else self._writer).axis_of(
+            chart.lines[0]
+        ) or "_step"
 
     def _save(self, panels: dict[tuple[str, str], Chart]) -> str:
         library()
@@ -93,6 +95,4 @@ class WandbView:
         """wandb-workspaces takes its server and key from the process, which is ours alone."""
         if self._options.get("base_url") and not self._options.get("offline"):
             os.environ["WANDB_BASE_URL"] = self._options["base_url"]
-        with contextlib.suppress(AttributeError):  # Or it would print the link at every save.
-            wandb.setup()
-            wandb.termsetup(wandb.Settings(silent=True), logging.getLogger("wandb"))
+        private.silence()  # Or it would print the link at every save.

@@ -1,4 +1,4 @@
-"""Writes rows to a W&B run against axes of their own, since `_step` only counts them."""
+"""What every writer to a W&B run does: it opens the run, defines the keys that we add, and sends system metrics."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from typing import Any
 
 import msgspec
 
-from trackmerge.backends.wandb import private
-from trackmerge.backends.wandb.definitions import CALL, Definition, Definitions, can_define
+from trackmerge.backends.wandb import private, system
+from trackmerge.backends.wandb.channel import Channel
+from trackmerge.backends.wandb.definitions import Definition, Definitions, can_define
 from trackmerge.backends.writer import Fault, Writer
 from trackmerge.model import keys
 from trackmerge.model.findings import Finding
@@ -55,7 +56,6 @@ class WandbWriter(Writer):
         self._defined: dict[str, Definition] = {}
         self._earlier: dict[str, Definition] = {}
         self._hidden: set[str] = set()
-        self._newest: dict[str, float] = {}  # Of each merged key that is an axis.
         self._memory: bytes | None = None
         self._prepared = self._stale = False
         self._defining = threading.RLock()
@@ -72,35 +72,26 @@ class WandbWriter(Writer):
         return keys.ASIDE + name if name in _RESERVED else name
 
     def axis_of(self, series: Series) -> str:
-        """The series of a key follow that key's own axis."""
+        """The series of a key follow that key's own axis. The result is empty for W&B's `_step`."""
         with self._defining:
             self._follow_definitions()
-            key, usual = series.key, self.address.options["axis"]
-            if series.is_users:
-                return self._theirs.wanted(key.name).axis
-            own = self._theirs.theirs(key.name).axis if key.scope == Scope.USER else ""
-            return keys.SECONDS_AXIS if key.sampled else own or usual
+            key = series.key
+            if key.sampled:
+                return keys.SECONDS_AXIS
+            own = self._theirs.of(key.name).axis if key.scope == Scope.USER else ""
+            return own or self._usual_axis(key.name if key.scope == Scope.USER else "")
 
     def prepare(self) -> None:
         if not self._resume:
             with self._guard():
                 self._catch_up()
 
-    def write(self, rows: list[SeriesRow]) -> None:
-        with self._guard():
-            self._catch_up()
-            for row in _by_call(rows):
-                self.run.log(self._encode(row))
-            self._restore_axes(rows)
-        # `log` only queues. Once this round trip is back, W&B's own service has the rows.
-        self.run.status()
-
     def hide(self, series: Series) -> None:
         """Keeps W&B from making a chart for it."""
         with self._defining:
             if self.name(series) not in self._hidden:
                 self._hidden.add(self.name(series))
-                self._line(series)
+                self._define_line(series)
 
     def judge(self, error: Exception) -> Fault:
         # A service that is dying drops its connections before it stops taking new ones.
@@ -119,12 +110,7 @@ class WandbWriter(Writer):
 
     def memory(self) -> bytes:
         with self._defining:
-            self._follow_definitions()
-            if self._memory is None:
-                theirs = {
-                    name: self._theirs.wanted(name) for name in (*self._theirs.exact, *self._theirs.placed)
-                }
-                self._memory = msgspec.json.encode({**self._earlier, **self._defined, **theirs})
+            self._memory = self._memory or msgspec.json.encode({**self._earlier, **self._defined})
             return self._memory
 
     def recall(self, memory: bytes) -> None:
@@ -141,63 +127,43 @@ class WandbWriter(Writer):
             with private.keeping_resume_file(self.address.options.get("folder", ".")):
                 self._run.finish(exit_code=EXIT_CODES[outcome])
 
-    def _restore_axes(self, rows: list[SeriesRow]) -> None:
-        """A thinned row comes late, with an old value of its axis. The summary should show the newest."""
-        axes, stale = self._theirs.axes(), set[str]()
-        for row in rows if axes else ():
-            logged = {
-                s.key.name: value for s, value in row.values.items() if s.is_users and s.key.name in axes
-            }
-            self._newest.update(logged)
-            stale = (stale | row.axes.keys()) - logged.keys()
-        for axis in stale & self._newest.keys():
-            if not self._theirs.theirs(axis).summary:
-                self.run.summary[axis] = self._newest[axis]
+    def _usual_axis(self, name: str) -> str:
+        """For a key of the user's that they have given no axis, or with no name for one of ours."""
+        raise NotImplementedError
 
-    def _encode(self, row: SeriesRow) -> dict[str, float]:
-        own_axis = self.address.options["axis"]
-        if row.step is None:
-            places: dict[str, float] = {keys.SECONDS_AXIS: max(row.time - self._started, 0.0)}
-        else:
-            places = {own_axis: row.step, keys.STEP_AXIS: row.step, **row.axes}
-        encoded = {} if row.step is None else {own_axis: places[own_axis]}
-        values = {}
-        for series, value in row.values.items():
-            name, axis = self._lines.get(series) or self._line(series)
-            values[name] = value
-            if series.is_users and row.axes:  # Its call had these, whatever has been defined since.
-                encoded.update(row.axes)
-            if axis in places:
-                encoded[axis] = places[axis]
-        encoded.pop(CALL, None)
-        return {**encoded, **values, "_timestamp": row.time}
+    def _define_theirs(self, name: str) -> None:
+        """Called for each key of the user's, before its first value and when the definitions have changed."""
+        raise NotImplementedError
 
     def _line(self, series: Series) -> tuple[str, str]:
-        """Defines the series by exact name, because W&B picks among overlapping globs at random."""
+        return self._lines.get(series) or self._define_line(series)
+
+    def _define_line(self, series: Series) -> tuple[str, str]:
+        """Defines a series of ours by its exact name, because W&B picks among overlapping globs at random."""
         with self._defining:
-            name, key = self.name(series), series.key
-            if series.is_users and name == key.name:
-                wanted = self._theirs.wanted(name)
-                if name in self._theirs.placed:
-                    self._defined.pop(name, None)  # It is rank 0's to define.
-                elif name in self._defined or not self._theirs.theirs(name).axis:
-                    self._define(name, wanted)
+            name, axis = self.name(series), self.axis_of(series)
+            if series.is_users and name == series.key.name:
+                self._define_theirs(name)
             else:
-                sync = key.scope == Scope.USER and self._theirs.wanted(key.name).sync
-                self._define(name, wanted := Definition(self.axis_of(series), sync, name in self._hidden))
-            self._lines[series] = name, wanted.axis
-            return name, wanted.axis
+                self._define(name, Definition(axis, hidden=name in self._hidden))
+            self._lines[series] = name, axis
+            return name, axis
 
     def _define(self, name: str, definition: Definition) -> None:
         if self._defined.get(name) != definition and can_define(name):
-            if name != self.address.options["axis"] or name == keys.STEP_AXIS:
-                definition.apply(self.run, name, overwrite=name in self._defined)
+            definition.apply(self.run, name, overwrite=True)
             self._defined[name], self._memory = definition, None
+
+    def _send_stats(self, rows: list[SeriesRow]) -> None:
+        if rows and not private.missing(self.run):
+            way, prefix = Channel(self.run), self.address.options.get("label_prefix", "")
+            for row in rows:
+                way.send_stats(row.time, system.named(row, prefix))
 
     def _follow_definitions(self) -> None:
         if (text := self.address.options.get("definitions", "{}")) != self._theirs_text:
             self._theirs, self._theirs_text = msgspec.json.decode(text, type=Definitions), text
-            self._memory, self._stale = None, True
+            self._stale = True
 
     def _catch_up(self) -> None:
         with self._defining:
@@ -207,21 +173,20 @@ class WandbWriter(Writer):
                 self._prepared = True
             if self._stale:
                 for series in list(self._lines):
-                    self._line(series)
+                    self._define_line(series)
                 self._stale = False
 
     def _define_earlier(self) -> None:
+        if self._resume:
+            for name, definition in (*self._theirs.globs.items(), *self._theirs.exact.items()):
+                definition.apply(self.run, name, overwrite=True)
         for axis in (keys.STEP_AXIS, keys.SECONDS_AXIS):
             self._define(axis, Definition(hidden=True))
         for name, definition in self._earlier.items():
-            # What rank 0 has defined in this attempt stands.
-            if self._resume or not (name in self._theirs.exact or name in self._theirs.placed):
+            if (
+                self._resume or name not in self._theirs.exact
+            ):  # What the user has defined in this attempt stands.
                 self._define(name, definition)
-        if self._resume:
-            for glob, definition in self._theirs.globs.items():
-                definition.apply(self.run, glob, overwrite=True)
-            for name in (*self._theirs.exact, *self._theirs.placed):
-                self._define(name, self._theirs.wanted(name))
 
     def _open(self) -> Any:
         if self._resume:
@@ -247,21 +212,6 @@ class WandbWriter(Writer):
                 mode="offline" if options.get("offline") else None,
                 resume=None if options.get("offline") else "allow",
                 settings=private.quiet_settings(symlink=symlink, **extra),
-                reinit="create_new" if private.takes_several_runs() else None,
+                reinit="create_new",
                 **description,
             )
-
-
-def _by_call(rows: list[SeriesRow]) -> list[SeriesRow]:
-    """Joins the rows that hold parts of one call."""
-    joined: list[SeriesRow] = []
-    latest: dict[float, SeriesRow] = {}
-    for row in rows:
-        earlier = latest.get(row.axes[CALL]) if CALL in row.axes else None
-        if earlier and earlier.values.keys().isdisjoint(row.values):
-            earlier.values.update(row.values)
-            continue
-        joined.append(SeriesRow(row.step, row.time, dict(row.values), row.axes))
-        if CALL in row.axes:
-            latest[row.axes[CALL]] = joined[-1]
-    return joined

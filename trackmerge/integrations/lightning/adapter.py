@@ -86,12 +86,12 @@ class LoggerAdapter(Adapter):
         calls: dict[Rule, dict[str, Any]] = defaultdict(dict)
         for key, value in numbers.items():
             calls[rules[key]][name(key)] = value
-        axes = self.observe(FrameworkCall({name(key): v for key, v in numbers.items()}, step, has_more))
+        has_step = step is not None
         if step is None and trainer:
             step = private.logging_step(trainer)
-        for rule, values in calls.items():
-            if not (rule.rank_zero_only and trainer.global_rank):
-                self.log(values, step, rule, axes)
+        parts = [part for part in calls.items() if not (part[0].rank_zero_only and trainer.global_rank)]
+        for number, (rule, values) in enumerate(parts or [(Rule(), {})], 1):
+            self.log(values, step, rule, FrameworkCall(has_step, has_more or number < len(parts)))
 
     def open_runs(self) -> list[RunHandle]:
         handle = targets.open_run(self.logger, Framework(self.config), self.logger_lock)

@@ -26,8 +26,10 @@ _MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # B
 class NvidiaReader:
     """A `CardReader` for a whole card or a MIG slice. A slice has a UUID and readings of its own."""
 
-    def __init__(self, handle: Any, label: str, uuid: str, wanted: Container[str]) -> None:
-        self.label, self.uuid = label, uuid
+    def __init__(
+        self, handle: Any, label: str, uuid: str, number: int | None, wanted: Container[str]
+    ) -> None:
+        self.label, self.uuid, self.number = label, uuid, number
         self.errors: dict[str, str] = {}
         self._handle, self._wanted = handle, wanted
         self._calls = [call for call in fields.CALLS if any(key.name in wanted for key in call.keys)]

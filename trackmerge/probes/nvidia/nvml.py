@@ -29,7 +29,8 @@ class Nvml:
             self.has_driver = False
         else:
             self.has_driver = True
-        self._visible = self._find_visible() if self.has_driver else []
+        self._installed = _installed() if self.has_driver else []
+        self._visible = self._find_visible() if self._installed else []
         self.count = len(self._visible)
 
     def card(self, index: int, uuid: str) -> NvidiaReader | None:
@@ -51,7 +52,8 @@ class Nvml:
     def _open(self, handle: Any, found_as: str) -> NvidiaReader:
         uuid = _text(pynvml.nvmlDeviceGetUUID, handle)
         label = f"{_text(pynvml.nvmlDeviceGetName, handle)} {uuid}".strip()
-        return NvidiaReader(handle, label, uuid or found_as, self._wanted)
+        number = self._installed.index(uuid) if uuid and uuid in self._installed else None
+        return NvidiaReader(handle, label, uuid or found_as, number, self._wanted)
 
     def close(self) -> None:
         if self.has_driver:
@@ -63,12 +65,7 @@ class Nvml:
 
     def _find_visible(self) -> list[str]:
         """The UUID of each CUDA device in turn, by CUDA's rules: the first invalid entry ends the list."""
-        try:
-            count = pynvml.nvmlDeviceGetCount()
-        except pynvml.NVMLError:
-            return []
-        handles = [_handle(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
-        uuids = ["" if handle is None else _text(pynvml.nvmlDeviceGetUUID, handle) for handle in handles]
+        uuids = self._installed
         if (variable := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
             return uuids
         visible: list[str] = []
@@ -85,6 +82,16 @@ class Nvml:
                 return []  # A repeated card makes CUDA see none.
             visible += matches
         return visible
+
+
+def _installed() -> list[str]:
+    """The UUID of each card, in the order of nvidia-smi."""
+    try:
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError:
+        return []
+    handles = [_handle(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
+    return ["" if handle is None else _text(pynvml.nvmlDeviceGetUUID, handle) for handle in handles]
 
 
 def _handle(find: Callable[[Any], Any], name: object) -> Any:
