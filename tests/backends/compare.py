@@ -4,6 +4,7 @@ python -m tests.backends.compare --programs 500
 """
 
 import argparse
+import contextlib
 import json
 import os
 import shutil
@@ -13,9 +14,9 @@ from pathlib import Path
 
 from tests.backends.programs import Author, Player
 from tests.support import inside, runs
+from tests.support.wandb_servers import ResumingServer
 
 OURS = ("trackmerge/", "ranks/", "rate/", "time/", "process/", "host/", "gpu/", "_")
-AXES = ("epoch", "trainer/global_step")
 
 
 def leet(command, folder, *flags):
@@ -37,48 +38,36 @@ def theirs(name):
     return not name.startswith(OURS)
 
 
-def _place(row, framework):
-    return row.get("trainer/global_step", -1) if framework else row.get("trackmerge/step", row["_step"])
-
-
-def as_seen(folder, framework):
-    """Each of the user's keys with its x axis and points, and their summary."""
-    # Unless it is asked for, the reader leaves our axis out of rows from when their key had another.
-    wanted = "loss,both,epoch,val/*,aux/*,nested.*,trackmerge/step"
-    history = leet("history", folder, "--keys", wanted, "--limit", "10000")
-    seen = {}
-    for name in filter(theirs, history["axes"]):
-        axis = history["axes"][name]
-        points = [(row.get(axis), row[name]) for row in history["rows"] if name in row]
-        seen[name] = ("_step" if axis == "trackmerge/step" else axis, sorted(points, key=str))
-    # The reader leaves out what is no number.
+def as_seen(folder):
+    """Each row with its `_step` and the user's keys, and each key's x axis and summary."""
     stored = runs.read_wandb(folder)
-    for name in filter(theirs, stored.keys - {*seen, *AXES}):
-        seen[name] = sorted(
-            (_place(row, framework), json.dumps(row[name])) for row in stored.rows if name in row
-        )
+    rows = [{name: v for name, v in row.items() if theirs(name) or name == "_step"} for row in stored.rows]
+    wanted = ",".join(filter(theirs, stored.keys))
+    axes = leet("history", folder, "--keys", wanted, "--limit", "10000")["axes"] if wanted else {}
     summary = leet("summary", folder, "--keys", "*")["summary"]
-    return seen, {name: value for name, value in summary.items() if theirs(name)}
+    return {
+        **{f"row {row['_step']}": row for row in rows},
+        "number of rows": len(rows),
+        **{f"axis of {name}": axis for name, axis in axes.items() if theirs(name)},
+        **{f"summary of {name}": value for name, value in summary.items() if theirs(name)},
+    }
+
+
+def play(program, folder, *, wrapped):
+    seen, lives = {}, program["lives"]
+    with ResumingServer() if len(lives) > 1 else contextlib.nullcontext() as server:
+        for number, life in enumerate(lives):
+            player = Player(program["door"], life, f"{folder}/{number}", server)
+            readings = player.play(wrapped=wrapped and life["wrapped"])
+            found = {"readings": readings, **as_seen(player.folder)}
+            seen |= {f"life {number}, {name}": value for name, value in found.items()}
+    shutil.rmtree(folder)
+    return seen
 
 
 def differences(seed, root):
-    program, found = Author(seed).program(), {}
-    for side in ("plain", "wrapped"):
-        steps = Player(program, f"{root}/{side}", wrapped=side == "wrapped").play()
-        seen, summary = as_seen(f"{root}/{side}", program["door"] == "lightning")
-        found[side] = {"run.step": steps, **seen, **{f"summary of {name}": v for name, v in summary.items()}}
-        shutil.rmtree(f"{root}/{side}")
-    plain, wrapped = found.values()
-    # An axis gains points, since our rows carry it too.
-    if "epoch" in plain and "epoch" in wrapped:
-        plain["epoch"], wrapped["epoch"] = (
-            {value for _, value in side["epoch"][1]} for side in (plain, wrapped)
-        )
-    defined = [
-        operation[1:3] for operation in program["before"] + program["after"] if operation[0] == "define"
-    ]
-    if any(name == "*" and options["summary"] for name, options in defined):
-        plain["summary of epoch"] = wrapped["summary of epoch"] = None
+    program = Author(seed).program()
+    plain, wrapped = (play(program, f"{root}/{side}", wrapped=side) for side in (False, True))
     return {
         name: [plain.get(name), wrapped.get(name)]
         for name in plain | wrapped

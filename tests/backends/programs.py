@@ -1,7 +1,8 @@
 """Random programs for a W&B run, and a player that runs one with or without `wrap`.
 
-A program is a list of operations. Numbers go through one `door`, which is `Tracker.log` or a framework's logger.
-Without `wrap`, `Tracker.log(values, step)` stands for `run.log(values, step=step)`.
+A program has one or two lives, and the second resumes, forks or rewinds the run of the first. A life is a list of
+operations. Numbers go through one `door`, which is `Tracker.log` or a framework's logger. Without `wrap`,
+`Tracker.log(values, step)` stands for `run.log(values, step=step)`.
 
 The programs stay clear of the differences that docs/wandb.md lists, and of overlapping globs, among which W&B
 itself chooses at random.
@@ -29,45 +30,50 @@ class Author:
         self.dice = random.Random(seed)
         self.door = self.dice.choice(DOORS)
         self.globs = [] if self.door == "lightning" else self.dice.choice([["*"], ["val/*", "aux/*"]])
-        self.counter, self.epoch, self.in_row, self.uncommitted = 0, 0, set(), False
-        self.redefined, self.logged = set(), set()
-        # A key of the user's own calls may get its axis after its first points. Then no two calls share a row.
-        self.late_axes = self.dice.random() < 0.5
+        self.counter, self.epoch, self.has_row, self.uncommitted = 0, 0, False, False
+        self.merged_in_row, self.has_logged = set(), False
 
     def program(self):
         dice = self.dice
-        before = [self.define() for _ in range(dice.choice([0, 0, 1, 3]))]
+        lives = [self.life(None, wrapped=dice.random() < 0.9)]
+        rows = self.counter + self.has_row
+        if rows and (how := dice.choice([None, None, None, "resume", "fork_from", "resume_from"])):
+            last = rows - 1 if how == "resume" else dice.randrange(rows)
+            self.counter, self.has_row, self.uncommitted, self.merged_in_row = last + 1, False, False, set()
+            self.has_logged = False
+            lives.append(self.life([how, last], wrapped=dice.random() < 0.7))
+        lives[0]["wrapped"] |= not lives[-1]["wrapped"]
+        return {"door": self.door, "lives": lives}
+
+    def life(self, start, wrapped):
+        dice = self.dice
+        before = [dice.choice([self.define] * 3 + [self.own])() for _ in range(dice.choice([0, 0, 1, 3]))]
         kinds = [self.own] * 5 + [self.merged] * 6 + [self.define] * 2 + [self.summary, self.other]
-        after = []
-        for _ in range(dice.randint(5, 30)):
-            after += filter(None, [dice.choice(kinds)()])
-            if self.late_axes and self.in_row:
-                after.append(["log", "run", {}, None, None])
-                self.commit()
-        if dice.random() < 0.4:
-            after.insert(dice.randrange(len(after) + 1), ["await rows"])
-        if last := sorted(self.redefined & {*MERGED, *SHARED}):
-            after += [["log", "run", {}, None, None], ["log", "run", dict.fromkeys(last, 1.5), None, None]]
-            self.move(self.counter + 2)
+        after = [*filter(None, (dice.choice(kinds)() for _ in range(dice.randint(5, 30))))]
+        if dice.random() < 0.2:
+            after.insert(dice.randrange(len(after) + 1), ["await hub"])
         ending = dice.choice(["close", "finish"])
-        if self.in_row:
-            self.in_row.add("close")  # Its merged values are written, so no later axis can reach them.
         late = [self.own() for _ in range(dice.randint(0, 2))] if ending == "close" else []
-        return {"door": self.door, "before": before, "after": after, "ending": ending, "late": late}
+        return {
+            "start": start,
+            "wrapped": wrapped,
+            "before": before,
+            "after": after,
+            "ending": ending,
+            "late": late,
+        }
 
     def values(self, names):
         chosen = {name: self.dice.randint(1, 99) / 4 for name in names}
-        if "epoch" not in self.in_row and self.dice.random() < 0.3 and "close" not in self.in_row:
+        if "epoch" not in self.merged_in_row and self.dice.random() < 0.3:
             self.epoch += 1
             chosen["epoch"] = self.epoch
-        self.in_row.update(chosen)
-        self.logged.update(name.replace("nested", "nested.x") for name in chosen)
-        self.redefined -= chosen.keys()
+        self.has_row = self.has_logged = True
         return chosen
 
     def move(self, step):
         if step is not None and step > self.counter:
-            self.counter, self.in_row, self.uncommitted = step, set(), False
+            self.counter, self.has_row, self.merged_in_row, self.uncommitted = step, False, set(), False
 
     def commit(self):
         self.move(self.counter + 1)
@@ -77,10 +83,10 @@ class Author:
 
     def own(self):
         dice = self.dice
-        step = dice.choice([None, None, "run.step", self.counter, self.counter + dice.randint(1, 3)])
-        self.move(None if step == "run.step" else step)
+        steps = [None, None, self.counter, self.counter + dice.randint(1, 3), *["run.step"] * self.has_logged]
+        self.move(None if (step := dice.choice(steps)) == "run.step" else step)
         commit = dice.choice([None, None, True, False])
-        values = self.values(self.some([*OWN, *(name for name in SHARED if name not in self.in_row)]))
+        values = self.values(self.some([*OWN, *SHARED]))
         self.uncommitted |= commit is False and step is None
         if commit or (commit is None and step is None):
             self.commit()
@@ -88,19 +94,22 @@ class Author:
 
     def merged(self):
         dice = self.dice
-        stepless = self.door != "tracker" and dice.random() < 0.4
+        stepless = dice.random() < (0.4 if self.door != "tracker" else 0.15)
         step = None if stepless else self.counter + dice.randint(0, 2)
-        if self.door == "tracker" and self.uncommitted:
-            # A later step would take the uncommitted values along, which has its own test.
-            step = self.counter
+        if self.door == "tracker" and self.uncommitted and not stepless:
+            step = (
+                self.counter
+            )  # A later step would take the uncommitted values along, which has its own test.
         if self.door != "lightning":
             self.move(step)
-        if not (names := [name for name in (*MERGED, *SHARED) if name not in self.in_row]):
+        # A key of `Tracker.log` that gives no step counts its own, and could meet one that it was given.
+        choices = ["counted/a", "counted/b"] if stepless and self.door == "tracker" else [*MERGED, *SHARED]
+        if not (names := [name for name in choices if name not in self.merged_in_row]):
             return None
         values = self.values(self.some(names))
-        if self.door == "tracker" and self.uncommitted:
-            self.commit()
-            return ["merge and commit", values, step]
+        if self.door == "tracker":
+            values = {name: values[name] for name in values if not (stepless and name == "epoch")}
+            self.merged_in_row.update(values)
         if stepless or self.door == "lightning":
             self.commit()
         return ["merge", values, step]
@@ -113,76 +122,71 @@ class Author:
             "hidden": dice.choice([None, None, True]),
             "overwrite": dice.choice([None, None, True]),
         }
-        name = dice.choice([*NAMES, *self.globs * 3])
-        if earlier := {key for key in self.logged if key.startswith(name.removesuffix("*"))}:
-            options["summary"] = options["summary"] and options["summary"].replace("none", "max")
-            options["step_metric"] = (
-                options["step_metric"] if self.late_axes and earlier.isdisjoint(MERGED + SHARED) else None
-            )
-            options["overwrite"] = options["overwrite"] if self.door != "lightning" else None
-        # W&B applies a definition when it commits a row, and a merged value is placed when it is logged.
-        commit_first = bool(self.in_row)
-        if commit_first:
-            self.commit()
-        # W&B stores a summary only when its key is logged, so a merged key is logged again before the end.
-        self.redefined.add(name)
-        return ["define", name, options, commit_first]
+        return ["define", dice.choice([*NAMES, *self.globs * 3]), options]
 
     def summary(self):
-        commit_first = bool(self.in_row)
-        if commit_first:
-            self.commit()
         name = self.dice.choice(["best", "loss", "both", "aux/a"])
-        return ["summary", name, self.dice.choice([None, 1000, 2000]), commit_first]
+        return ["summary", name, self.dice.choice([None, 1000, 2000])]
 
     def other(self):
-        kind = self.dice.choice(["read step", "watch"])
+        kind = self.dice.choice(["read best", "watch", *["read step"] * self.has_logged])
         self.uncommitted |= kind == "watch"
-        self.in_row.add(kind) if kind == "watch" else None
+        self.has_row |= kind == "watch"
         return [kind]
 
 
 class Player:
-    def __init__(self, program, folder, wrapped):
+    """Plays one life. `server` is given if the program has two, since only a server can resume a run."""
+
+    def __init__(self, door, life, folder, server):
         import wandb
 
         os.makedirs(folder)
-        self.program, self.folder, self.wrapped = program, os.path.abspath(folder), wrapped
-        self.wandb, self.steps_read, self.model = wandb, [], None
+        self.door, self.life, self.folder = door, life, os.path.abspath(folder)
+        self.wandb, self.readings, self.model, self.tracker = wandb, [], None, None
+        self.options = {}
+        if server:
+            settings = wandb.Settings(mode="online", base_url=server.url, api_key="0" * 40)
+            how, last = life["start"] or ("resume", 0)
+            start = {"resume": "allow"} if how == "resume" else {how: f"first?_step={last}"}
+            self.options = {"settings": settings, "id": "fork" if how == "fork_from" else "first", **start}
 
-    def play(self):
-        """Returns what the program saw: each `run.step` that it read."""
+    def play(self, *, wrapped):
+        """Returns what the program saw: each step and summary value that it read."""
         self.open()
         self.earlier_log = self.run.log
-        self.perform(self.program["before"])
-        if self.wrapped:
+        self.perform(self.life["before"])
+        if wrapped:
             self.wrap(
-                sample_interval=0.05, flush_interval=0.05, close_timeout=120, dir=f"{self.folder}/journal"
+                sample_interval=0.05, flush_interval=0.05, close_timeout=120, dir=f"{self.folder}/../journal"
             )
-        self.perform(self.program["after"])
-        if self.wrapped and self.program["ending"] == "close":
+        self.perform(self.life["after"])
+        if wrapped and self.life["ending"] == "close":
             self.tracker.close()
-        self.perform(self.program["late"])
+        self.perform(self.life["late"])
         self.run.finish()
-        return self.steps_read
+        return self.readings
 
     def open(self):
-        if self.program["door"] == "lightning":
+        if self.door == "lightning":
             from lightning.pytorch.loggers import WandbLogger
 
-            self.logger = WandbLogger(save_dir=self.folder, project="tests")
+            options = {"resume": None, **self.options}
+            self.logger = WandbLogger(save_dir=self.folder, project="tests", **options)
             self.run = self.logger.experiment
-        elif self.program["door"] == "accelerate":
+        elif self.door == "accelerate":
             from accelerate import Accelerator
 
             self.accelerator = Accelerator(cpu=True, log_with="wandb")
-            self.accelerator.init_trackers("tests", init_kwargs={"wandb": {"dir": self.folder}})
+            self.accelerator.init_trackers(
+                "tests", init_kwargs={"wandb": {"dir": self.folder, **self.options}}
+            )
             self.run = self.accelerator.get_tracker("wandb", unwrap=True)
         else:
-            self.run = inside.open_wandb(dir=self.folder)
+            self.run = inside.open_wandb(dir=self.folder, **self.options)
 
     def wrap(self, **settings):
-        if self.program["door"] == "lightning":
+        if self.door == "lightning":
             self.logger = trackmerge.wrap(self.logger, **settings)
             self.tracker = self.logger.tracker
         else:
@@ -205,32 +209,27 @@ class Player:
         call(values, step=self.run.step if step == "run.step" else step, commit=commit)
 
     def merge(self, values, step):
-        if self.program["door"] == "lightning":
+        if self.door == "lightning":
             self.logger.log_metrics(values, step)
-        elif self.program["door"] == "accelerate":
+        elif self.door == "accelerate":
             self.accelerator.log(values, step=step)
         else:
-            (self.tracker if self.wrapped else self.run).log(values, step=step)
+            (self.tracker or self.run).log(values, step=step)
 
-    def merge_and_commit(self, values, step):
-        self.merge(values, step)
-        self.run.log({})
-
-    def define(self, name, options, commit_first):
-        if commit_first:
-            self.run.log({})
+    def define(self, name, options):
         self.wandb.define_metric(name, **options)
 
-    def summary(self, name, value, commit_first):
-        if commit_first:
-            self.run.log({})
+    def summary(self, name, value):
         if value is None:
             del self.run.summary[name]
         else:
             self.run.summary[name] = value
 
     def read_step(self):
-        self.steps_read.append(self.run.step)
+        self.readings.append(self.run.step)
+
+    def read_best(self):
+        self.readings.append(self.run.summary.get("best"))
 
     def watch(self):
         import torch
@@ -240,6 +239,7 @@ class Player:
             self.run.watch(self.model, log_freq=1, idx=0)
         self.model(torch.ones(1)).sum().backward()
 
-    def await_rows(self):
-        if self.wrapped:
-            inside.until(lambda: "trackmerge/seconds" in self.run.summary.keys())  # noqa: SIM118
+    def await_hub(self):
+        """Until the hub has written what was logged so far, as it does on a signal."""
+        if self.tracker:
+            self.tracker._interrupt()

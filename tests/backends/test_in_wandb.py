@@ -7,35 +7,10 @@ import re
 import pytest
 
 import trackmerge
-from tests.support import inside, servers
+from tests.support import inside
 from tests.support.journals import Journal
+from tests.support.wandb_servers import ViewServer
 from trackmerge.model.manifest import Address
-
-
-class ViewServer(servers.WandbServer):
-    def __init__(self):
-        super().__init__()
-        self.views = {"nw-nwuserme-w": {"id": "own", "displayName": "Personal workspace", "spec": "{}"}}
-        viewer = {"id": "u", "entity": "team", "username": "me", "flags": "{}", "teams": {"edges": []}}
-        self.operations |= {"upsertView": self._upsert_view, "allViews": self._find_view}
-        self.operations["viewer"] = lambda variables: {"viewer": viewer}
-
-    def _upsert_view(self, given):
-        assert given.get("id") == self.views.get(given["name"], {}).get("id"), "it would make a second view"
-        view = self.views[given["name"]] = {**given, "id": given["name"]}
-        return {"upsertView": {"view": view, "inserted": "id" not in given}}
-
-    def _find_view(self, given):
-        edges = [{"node": view} for name, view in self.views.items() if name == given["viewName"]]
-        return {"project": {"allViews": {"edges": edges}}}
-
-    def panels(self):
-        from wandb_workspaces.workspaces.internal import WorkspaceViewspec
-
-        own, ours = self.views.values()
-        assert (own["spec"], ours["type"]) == ("{}", "project-view")
-        sections = WorkspaceViewspec.model_validate_json(ours["spec"]).section.panel_bank_config.sections
-        return [(section.name, panel.config) for section in sections for panel in section.panels]
 
 
 @pytest.fixture
@@ -71,8 +46,8 @@ def test_runs_share_one_view_and_hide_single_rank_keys_only_where_it_exists(job,
         )
         for section, config in server.panels()
     }
-    assert found["a.b"] == ("Training", "trackmerge/step", ["ranks/a.b/rank_0", "ranks/a.b/rank_1"])
-    assert found["util_<rank>"] == ("Training", "trackmerge/step", ["util_0", "util_1"])
+    assert found["a.b"] == ("Training", "_step", ["ranks/a.b/rank_0", "ranks/a.b/rank_1"])
+    assert found["util_<rank>"] == ("Training", "_step", ["util_0", "util_1"])
     assert found["process/memory_gib"][:2] == ("Host", "trackmerge/seconds")
     assert server.uploads["trackmerge/report.html"].startswith(b"<!doctype html>")
     assert any(name.startswith("media/html/") for name in server.uploads)

@@ -7,18 +7,9 @@ import time
 import pytest
 
 import trackmerge
-from tests.backends.test_in_wandb import ViewServer
 from tests.support import inside
 from tests.support.runs import read_wandb
-from trackmerge.backends import registry
-from trackmerge.backends.wandb import private
-from trackmerge.model.config import Config
-from trackmerge.model.manifest import Address
-
-
-@pytest.fixture
-def recent_wandb():
-    pytest.importorskip("wandb", "0.19.10")
+from tests.support.wandb_servers import ViewServer
 
 
 def described(run):
@@ -43,7 +34,7 @@ def program(rank):
             assert sys.modules["wandb"].run is tracker.target[0]
 
 
-def test_one_companion_holds_our_keys_outside_the_sweep_and_through_a_restart_of_the_hub(job, recent_wandb):
+def test_one_companion_holds_our_keys_outside_the_sweep_and_through_a_restart_of_the_hub(job):
     job.run(program, 2, env={"WANDB_RUN_ID": "mine", "WANDB_SWEEP_ID": "sweep"})
     assert job.wandb().ids == {"mine", "mine-ranks"}, job.output()
     own, companion = (read_wandb(job.folder, name) for name in ("mine", "mine-ranks"))
@@ -65,7 +56,7 @@ def test_one_companion_holds_our_keys_outside_the_sweep_and_through_a_restart_of
     assert read_wandb(copy).exit_codes == [0, 0]
 
 
-def test_a_companion_that_a_dead_hub_left_half_open_is_opened_anew(job, recent_wandb):
+def test_a_companion_that_a_dead_hub_left_half_open_is_opened_anew(job):
     def program(rank):
         import subprocess
 
@@ -90,7 +81,7 @@ def killed(rank):
     os.kill(os.getpid(), 9)
 
 
-def test_the_companion_is_rescued_with_the_users_run_when_rank_zero_is_killed(job, recent_wandb):
+def test_the_companion_is_rescued_with_the_users_run_when_rank_zero_is_killed(job):
     job.run(killed, check=False)
     own, companion = (read_wandb(job.folder, name) for name in ("mine", "mine-ranks"))
     assert set(own.values("loss")) == {0, 1, 2} and "time/work_ms" not in own.keys
@@ -126,7 +117,7 @@ def online(rank):
 
 
 @pytest.mark.parametrize("refuses", [False, True])
-def test_online_the_companion_outlasts_an_outage_and_its_refusal_holds_nothing_up(job, recent_wandb, refuses):
+def test_online_the_companion_outlasts_an_outage_and_its_refusal_holds_nothing_up(job, refuses):
     with PickyServer() as server:
         server.refuses = refuses
         job.run(online, env={**server.env, "WANDB_INIT_TIMEOUT": 2})
@@ -135,10 +126,3 @@ def test_online_the_companion_outlasts_an_outage_and_its_refusal_holds_nothing_u
     (warning,) = job.warnings()
     assert ("refuses the companion" if refuses else "not taking values") in warning
     assert {config.limit for _, config in server.panels()} == {2}
-
-
-def test_a_wandb_that_cannot_open_two_runs_gets_keys_and_a_warning(monkeypatch, caplog):
-    monkeypatch.setattr(private, "takes_several_runs", lambda: False)
-    address = Address("wandb", "W&B")
-    assert registry.backend_of(address).layout(address, Config(layout="runs")) == "keys"
-    assert "pip install -U wandb" in caplog.text

@@ -42,10 +42,11 @@ def run(shared_job):
     return shared_job.wandb()
 
 
-def test_own_calls_survive_background_rows(run, shared_job):
+def test_own_calls_keep_their_rows_beside_the_samples(run, shared_job):
     assert (run.history("first"), run.history("second")) == ([(1, 1)], [(2, 2)])
-    seconds = [step for step, _ in run.history("process/memory_gib/rank_0")]
-    assert len(seconds) >= 50 and seconds == sorted(set(seconds))
+    times = run.system.times("proc.memory.rssMB/l:rank_0")
+    assert len(times) >= 50 and times == sorted(set(times))
+    assert [row["_step"] for row in run.rows] == [1, 2, 5, 6, 7, 9, 10]
     assert shared_job.warnings() == []
 
 
@@ -61,7 +62,7 @@ def test_a_given_run_stays_open_and_keeps_later_calls(run):
 def test_the_users_own_axis_stands(run):
     assert run.axes["val/*"] == "epoch"
     assert {run.axes.get(key, "epoch") for key in ("val/own", "val/acc")} == {"epoch"}
-    assert run.axes["first"] == run.axes["loss"] == "trackmerge/step"
+    assert "first" not in run.axes and "loss" not in run.axes
 
 
 def test_text_and_media_pass_through_from_rank_zero(run):

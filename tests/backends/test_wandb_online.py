@@ -8,46 +8,8 @@ import time
 import pytest
 
 import trackmerge
-from tests.backends.test_in_wandb import ViewServer
 from tests.support import inside, runs
-
-
-class ResumingServer(ViewServer):
-    """Remembers one run's summary, and tells a client that resumes where its history ended."""
-
-    def __init__(self):
-        super().__init__()
-        self.summary = {}
-        self.operations = {"RunResumeStatus": self._resume, **self.operations}
-
-    def answer(self, method, path, headers, body):
-        answer = super().answer(method, path, headers, body)
-        for line in self.streamed.pop("wandb-summary.json", [])[-1:]:
-            self.summary = json.loads(line)
-        return answer
-
-    def _resume(self, given):
-        bucket = {
-            **dict.fromkeys(("id", "name", "displayName"), given["name"]),
-            "summaryMetrics": json.dumps(self.summary),
-            "historyLineCount": len(self.history),
-            "historyTail": json.dumps([json.dumps(row) for row in self.history[-1:]]),
-            "logLineCount": 0,
-            "eventsLineCount": 0,
-            "eventsTail": "[]",
-            "config": "{}",
-            "tags": [],
-            "wandbConfig": json.dumps({"t": 1}),
-        }
-        entity = {"id": "e", "name": "team"}
-        return {
-            "model": {
-                "id": "p",
-                "name": "tests",
-                "entity": entity,
-                "bucket": bucket if self.history else None,
-            }
-        }
+from tests.support.wandb_servers import ResumingServer, ViewServer
 
 
 @pytest.fixture
@@ -80,15 +42,13 @@ def test_the_hub_leaves_the_summary_of_a_resumed_run_as_the_user_has_set_it(job,
         assert server.summary["best"] == best
 
 
-def test_a_crashed_job_resumes_its_run_at_its_step_and_keeps_its_definitions(job, server):
+def test_a_crashed_job_resumes_its_run_at_its_step(job, server):
     def program(rank, first):
         import wandb
 
         with trackmerge.wrap(lambda: inside.open_wandb(resume="auto"), flush_interval=0.1) as tracker:
             inside.tell(f"run-{first}", tracker.target.id)
-            inside.until(lambda: "trackmerge/seconds" in wandb.run.summary.keys())  # noqa: SIM118
             if first:
-                wandb.define_metric("val/*", summary="max")
                 tracker.log({"val/acc": 1}, step=0)
             for _ in range(3):
                 wandb.log({"own": 1})
@@ -99,7 +59,6 @@ def test_a_crashed_job_resumes_its_run_at_its_step_and_keeps_its_definitions(job
     job.run(program, env=server.env, first=False)
     assert job.hear("run-True") == job.hear("run-False")
     assert server.run().history("own") == [(step, 1) for step in range(6)]
-    assert definitions_in(newest_file(job))["val/acc"] == ("trackmerge/step", True)
     assert not (job.folder / "wandb/wandb-resume.json").exists()
 
 
@@ -122,7 +81,7 @@ def kill_once_journaled(job, server, before=lambda: None):
     manifest = job.folder / ".trackmerge" / job.hear("run") / "1/manifest.json"
     status = manifest.with_name("status.json")
     inside.until(
-        lambda: status.exists() and '"step":2' in status.read_text() and "val/acc" in manifest.read_text()
+        lambda: status.exists() and '"step":2' in status.read_text() and "val/*" in manifest.read_text()
     )
     before()
     process.kill()
@@ -137,9 +96,9 @@ def test_a_rescued_run_keeps_its_definitions_and_its_resume_file(job, server):
         (20, 2),
     ]
     found = definitions_in(newest_file(job))
-    assert (found["val/*"], found["val/acc"], found["own"]) == (("epoch", True),) * 2 + (
-        ("trackmerge/step", False),
-    )
+    assert found["val/*"] == ("epoch", True)
+    assert server.run().history("own") == [(0, 1)]
+    assert [row["_step"] for row in server.history] == [0, 1, 2]
     assert len(list(job.folder.rglob("run-*/*.wandb"))) == 2
     assert (job.folder / "wandb/wandb-resume.json").exists()
 

@@ -150,7 +150,8 @@ def test_sum_min_and_max_ignore_weight(run):
 
 
 def test_nested_keys_and_mixed_dtypes(run):
-    assert run.history("nested/class/3") == [(0, 1.5)]
+    # In W&B a call with no step lands in the open row, as it would without us.
+    assert run.history("nested/class/3") == [(7 if hasattr(run, "rows") else 0, 1.5)]
     assert (run.values("mixed/int"), run.values("mixed/half")) == ([1001], [1])
 
 
@@ -180,7 +181,7 @@ def test_samples_have_their_own_place_in_each_tracker(done):
     key = "process/memory_gib/rank_3"
     assert f"system/{key}" in done.mlflow().keys
     assert done.wandb().axes[key] == "trackmerge/seconds"
-    assert done.wandb().axes["ranks/mem/rank_3"] == done.wandb().axes["mem"] == "trackmerge/step"
+    assert "proc.memory.rssMB/l:rank_3" in done.wandb().system.keys
     assert {step for step, _ in done.sink().history(key)} == {None}
     assert not any(name.startswith("system/") for name in done.wandb().keys)
 

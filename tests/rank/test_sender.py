@@ -19,7 +19,7 @@ from trackmerge.wire import messages, sockets
 
 
 def test_an_overflow_is_counted_once_if_the_threads_switch_midway():
-    class Names(tuple):
+    class Values(tuple):
         def __len__(self):
             frames.gather()
             return 1
@@ -27,9 +27,8 @@ def test_an_overflow_is_counted_once_if_the_threads_switch_midway():
     context = RankContext(Config(max_buffered_values=0))
     frames = FrameMaker(context, Origin(0, 1, "host"))
     layout = Layout([])
-    layout.names = Names(["loss"])
     for step in range(3):
-        context.recorder._queue(Call(0.0, step, layout, ()))
+        context.recorder._queue(Call(0.0, step, layout, Values([1])), has_room=False)
     assert frames.compose().dropped == 3
 
 

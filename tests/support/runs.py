@@ -76,33 +76,46 @@ def wandb_records(path):
             payload = b""
 
 
-def wandb_run(rows):
-    """A point's step is its row's value of the first axis that the row has."""
+def wandb_run(rows, axes=None):
+    """A point's step is that of the axis which trackmerge has given its key, or else a framework's, or W&B's own.
+
+    Without the run's `axes`, a key's own axis or ours is taken wherever a row has it.
+    """
     run = Run()
     run.rows = rows
-    axes = ("trackmerge/seconds", "trackmerge/step", "trainer/global_step", "train/global_step", "_step")
     for row in rows:
-        step = next((row[axis] for axis in axes if axis in row), None)
         for key, value in row.items():
+            if axes is not None:
+                ours = [axes[key]] if axes.get(key, "").startswith("trackmerge/") else []
+            elif key.startswith(("gpu/", "process/", "host/")):
+                ours = ["trackmerge/seconds"]
+            else:
+                ours = [f"trackmerge/step/{key}", "trackmerge/step"]
+            found = (*ours, "trainer/global_step", "train/global_step", "_step")
+            step = next((row[axis] for axis in found if axis in row), None)
             run.points[key].append((step, value, row.get("_timestamp")))
     return run
 
 
 def read_wandb(folder, run_id="*"):
-    """All offline files below a folder as one run, with `records`, `ids`, `axes` and `exit_codes`."""
+    """All offline files below a folder as one run, with `records`, `ids`, `axes`, `system` and `exit_codes`."""
     paths = sorted(Path(folder).rglob(f"run-{run_id}.wandb"))
     records = [record for path in paths for record in wandb_records(path)]
     of = lambda kind: [getattr(record, kind) for record in records if record.HasField(kind)]  # noqa: E731
-    run = wandb_run(
-        [
-            {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in history.item}
-            for history in of("history")
-        ]
-    )
-    run.records, run.ids = records, {record.run_id for record in of("run")}
-    run.axes = {
+    axes = {
         metric.name or metric.glob_name: metric.step_metric for metric in of("metric") if metric.step_metric
     }
+    rows = [
+        {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in history.item}
+        for history in of("history")
+    ]
+    run = wandb_run(rows, axes)
+    run.records, run.ids, run.axes = records, {record.run_id for record in of("run")}, axes
+    run.system = Run()
+    for stats in of("stats"):
+        for item in stats.item:
+            time = stats.timestamp.ToMicroseconds() / 1e6
+            run.system.points[item.key].append((None, json.loads(item.value_json), time))
     run.exit_codes = [record.exit_code for record in of("exit")]
     return run
 

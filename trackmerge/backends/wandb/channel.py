@@ -8,6 +8,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trackmerge.backends.wandb import private
 from trackmerge.backends.wandb.definitions import Definition
 from trackmerge.model import keys
 
@@ -105,6 +106,12 @@ class Channel:
                     item.key = keys.ASIDE + item.key
         self._publish(record)
 
+    def send_nothing(self) -> None:
+        """A `run.log` that has no values, not even its time, and commits nothing."""
+        record = _record()
+        record.request.partial_history.action.flush = False
+        self._publish(record)
+
     def send_stats(self, time: float, values: Mapping[str, float]) -> None:
         """Values for the System tab. They keep their time, and leave the counter and the open row alone."""
         record = _record()
@@ -132,6 +139,22 @@ class _Step:
         counter = vars(run).get(_COUNTER)
         step = counter() if counter else None
         return self._own.__get__(run, kind) if step is None else step
+
+
+def counter_of(run: Any) -> int:
+    """W&B's own counter, once its service has had all earlier calls. In its shared mode a run has none."""
+    settings = run.settings
+    if settings.mode == "shared":
+        run.status()
+        return 0
+    if step := run.step:
+        return int(step)
+    # A run that was resumed or forked says 0 until its first call.
+    if not private.missing(run):
+        Channel(run).send_nothing()
+    elif settings.resume or settings.fork_from or settings.resume_from:
+        run.log({}, commit=False)
+    return int(run.step)
 
 
 def decode(payload: bytes) -> Call | str | None:

@@ -216,9 +216,8 @@ class Interceptor:
 
 
 def read_order(run: Any, axis: str) -> Order:
-    """Where the run stands. In W&B's shared mode a run has no counter."""
-    first = 0 if run.settings.mode == "shared" else run.step
-    if not first:
+    """Where the run stands."""
+    if not (first := channel.counter_of(run)):
         return Order(axis)
     stored = run.summary._as_dict() if hasattr(run.summary, "_as_dict") else {}
     own = [name for name in stored if not (name.startswith("_") or keys.could_be_ours(name))]

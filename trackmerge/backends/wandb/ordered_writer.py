@@ -109,7 +109,7 @@ class OrderedWriter(WandbWriter):
     def _write_own(self, rows: list[SeriesRow]) -> list[SeriesRow]:
         """Returns the rows for the companion."""
         self._catch_up()
-        counter = self._read_counter()
+        counter = channel.counter_of(self.run)
         self._resolve_doubt(counter)
         stats = [row for row in rows if row.seats is not None and self._has_all]
         self._send_stats(stats)
@@ -130,7 +130,7 @@ class OrderedWriter(WandbWriter):
                 continue
             counter = self._write_turn(row, turn, counter)
             numbered += [row] * turn.explicit
-        if self._read_counter() > counter:
+        if channel.counter_of(self.run) > counter:
             displaced += numbered
         if displaced := [row for row in displaced if row.values or row.call]:
             self._say_displaced()
@@ -162,13 +162,6 @@ class OrderedWriter(WandbWriter):
         run.log({**row.axes, **values, "_timestamp": row.time}, step=step, commit=turn.commit)
         self._open_row = None if turn.commit else turn.number
         return max(counter, turn.number) + turn.commit
-
-    def _read_counter(self) -> int:
-        """It is a round trip, so W&B's own service then has all that was logged before."""
-        if self.run.settings.mode == "shared":
-            self.run.status()
-            return 0
-        return int(self.run.step)
 
     def _resolve_doubt(self, counter: int) -> None:
         """If the run's last row is later than the attempt's end, another program has logged there since."""

@@ -19,7 +19,7 @@ from trackmerge.publish.ordered.points import Point
 
 _LEAST_WAIT = 2.0  # For the frames that the other ranks have not sent yet.
 LONGEST_WAIT = 30.0  # For anything but the call's own points.
-_CALL_WAIT = 600.0  # A point of rank 0 waits this long for its call.
+_CALL_WAIT = 600.0  # For a call that is expected: a point of rank 0 has one, and a stray may while rank 0 steps.
 _SLACK = 5.0  # Points are given up in batches, so that the oldest are not searched for in every record.
 
 _Where = tuple[str, int, int, int]  # A point's name, op, slot and visit.
@@ -43,6 +43,7 @@ class Waiting(msgspec.Struct):
     patience: float
     clock: float = 0.0
     serial: int = 0  # Of the latest call.
+    stepped_at: float = 0.0  # When rank 0 last gave a step. Only while it gives none may strays lead the way.
     missed: int = 0  # Calls that the journal no longer had.
     unmerged_from: int | None = None  # As in the latest `Horizon`.
     calls: list[RunCall] = []
@@ -61,6 +62,8 @@ class Waiting(msgspec.Struct):
         self.missed += call.serial - self.serial - 1
         self.serial = call.serial
         self.calls.append(call)
+        if call.step is not None or call.places:
+            self.stepped_at = call.time
         for where in _named_by(call):
             self.claims[where] = call.serial
             if self.strays and where in self.strays:
@@ -95,7 +98,8 @@ class Waiting(msgspec.Struct):
         for where in _older(self.points, self.earliest - _CALL_WAIT, everything=complete):
             if where not in self.claims:
                 self.strays[where] = self.points.pop(where)
-        overdue = _older(self.strays, self.earliest - LONGEST_WAIT, everything=complete)
+        wait = LONGEST_WAIT if self.clock - self.stepped_at > LONGEST_WAIT else _CALL_WAIT
+        overdue = _older(self.strays, self.earliest - wait, everything=complete)
         if overdue:
             # A key that is seldom logged comes late, and still belongs in one of these rows.
             last = max(self.strays[where].step for where in overdue)
@@ -122,11 +126,11 @@ class Waiting(msgspec.Struct):
             del self.claims[where]
         points = [self.points.pop(where) for where in own if where in self.points]
         if self.strays and (position := call.position) is not None:
-            counted = call.step is None and not call.places and not self.order.axis
+            follows = call.time - self.stepped_at > LONGEST_WAIT
             passed = [
                 where
                 for where, point in self.strays.items()
-                if point.step < position or (counted and point.step > position and point.time < call.time)
+                if point.step < position or (follows and point.step > position and point.time < call.time)
             ]
             if self.order.axis:
                 passed = joining = [where for where, point in self.strays.items() if point.step <= position]
