@@ -47,6 +47,7 @@ def cases(rank):
         tracker.log({"loss": value + rank, "epoch": epoch, "val/acc": value, "test/error": value}, step=step)
         tracker.log({"of rank 1": value} if rank else {}, step=step)
     if run:
+        wandb.log({})
         run.summary["plain"] = "the best"
         run.summary["of rank 1"] = 100
     picture, per_class = wandb.Image(torch.zeros(2, 2, 3).numpy()), [0, 0.5, 1]

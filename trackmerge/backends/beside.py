@@ -76,6 +76,9 @@ class SplitWriter(Writer):
     def write(self, rows: list[SeriesRow]) -> None:
         self._splitter.write(rows)
 
+    def after_page(self) -> None:
+        self._own.after_page()
+
     def take_refused(self) -> int:
         return self._own.take_refused() + self._beside.take_refused()
 

@@ -5,12 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from trackmerge.model import keys
 from trackmerge.model.records import Chart, Series
 from trackmerge.model.redaction import brief
-
-# The figures of a run go where the step's own curve does.
-BESIDE_FIGURES = Series(keys.phase_key("step"))
 
 
 class Unavailable(Exception):

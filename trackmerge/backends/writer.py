@@ -57,6 +57,9 @@ class Writer:
         """If it raises, the same values are offered again."""
         raise NotImplementedError
 
+    def after_page(self) -> None:
+        """Called when a page of rows has been written. If it raises, the next call makes up for it."""
+
     def expect_repeats(self, address: Address, ended: float) -> None:
         """The next rows may have been written before, by the attempt that had this address and ended then."""
 

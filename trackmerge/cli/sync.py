@@ -16,12 +16,16 @@ from trackmerge.backends.base import Backend
 from trackmerge.backends.writer import Writer
 from trackmerge.cli._extras import require
 from trackmerge.cli._journal import configured, find_attempts, journal_argument
+from trackmerge.cli._progress import contents_of
+from trackmerge.cli.view import attach_report
 from trackmerge.hub.recovery import merge_remainder
 from trackmerge.journal.attempt import Attempt
 from trackmerge.model.manifest import Address
+from trackmerge.model.notices import FailOpen
 from trackmerge.model.redaction import brief
 from trackmerge.publish.memory import WriterMemory
 from trackmerge.publish.resend import Resender, has_unsent
+from trackmerge.report.account.whole import headline
 
 _PATIENCE = 20.0
 _REPLAY = " or ".join(f"--to {kind}" for kind in registry.run_makers())
@@ -119,6 +123,8 @@ def _send(stretches: list[_Stretch]) -> bool:
     sent, error = _deliver(unsent, writer)
     outcome = last.status().outcome or "killed"
     try:
+        if not error:
+            _present([stretch.attempt for stretch in stretches], writer, sent)
         if (address.owned or writer.has_runs_beside) and not error:
             writer.end(outcome)
         writer.close(outcome)
@@ -131,6 +137,21 @@ def _send(stretches: list[_Stretch]) -> bool:
     else:
         click.echo(f"{name}: {f'sent {sent:,} values' if sent else 'nothing was left to send'}.")
     return not error
+
+
+def _present(journal: list[Attempt], writer: Writer, sent: int) -> None:
+    """Gives the run its figures, links and report, as a job does when it closes."""
+    view = registry.backend_of(writer.address).view(writer, live=False)
+    # A view that takes no report now belongs to a run that was not reopened, unless values were sent.
+    if view is None or not (sent or view.takes_report):
+        return
+    with FailOpen("adding the run's figures and links"):
+        contents = contents_of(journal, windows=view.takes_report)
+        if figures := headline(contents.account()):
+            view.record(figures)
+        if view.takes_report and (charts := contents.charts()):
+            view.show(charts, [])
+            attach_report(view, contents)
 
 
 def _deliver(unsent: list[_Stretch], writer: Writer) -> tuple[int, str]:

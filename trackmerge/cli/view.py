@@ -35,7 +35,7 @@ def view(folder: Path | None, entity: str | None, project: str | None) -> None:
     if not views:
         raise click.ClickException(f"{run} has no MLflow or W&B run. `trackmerge report` draws its charts.")
     contents = contents_of(attempts, windows=any(found.takes_report for _, found in views))
-    charts = contents.inventory.charts()
+    charts = contents.charts()
     if not charts:
         raise click.ClickException(f"{run} has no values to chart.")
     failures = []
@@ -43,7 +43,7 @@ def view(folder: Path | None, entity: str | None, project: str | None) -> None:
         try:
             click.echo(f"The {address.label} charts are at {found.show(charts, [])}")
             if found.takes_report:
-                _attach_report(found, contents)
+                attach_report(found, contents)
         except Exception as error:
             failures.append(f"{address.label} failed ({reason(error)}).")
     if failures:
@@ -59,7 +59,7 @@ def _view_of(address: Address, manifest: Manifest, options: dict[str, str]) -> V
     return backend.view(registry.writer_for(address, manifest, live=False), live=False)
 
 
-def _attach_report(view: View, contents: RunContents) -> None:
+def attach_report(view: View, contents: RunContents) -> None:
     """The run's description links to it, and an outage may have kept it from the run."""
     with tempfile.TemporaryDirectory() as folder:
         write(contents, path := Path(folder, FILE_NAME))

@@ -347,3 +347,4 @@ class Chart(NamedTuple):
     sampled: bool
     lines: tuple[Series, ...]
     pattern: str
+    span: tuple[float, float] | None = None  # The lowest and highest value, once the job is over.

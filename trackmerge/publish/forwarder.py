@@ -124,6 +124,8 @@ class Forwarder:
             self._picky = False
             self._send_all(self._hold_back(page.rows))
             self._release_held_back(at_last=False)
+            with contextlib.suppress(Exception):
+                self._writer.after_page()
             for finding in page.findings:
                 with contextlib.suppress(Exception):  # It is on stderr and in the journal as well.
                     self._writer.announce(finding)

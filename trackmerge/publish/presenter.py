@@ -159,11 +159,11 @@ class Presenter:
                 (inventory := earlier.inventory.copy()).add(self._attempt, summariser.overview)
             if last or _due(self._reported, now, self._began, _REPORT_GAP):
                 self._reported, complete = now, summariser.completed()
-        if inventory and (charts := inventory.charts()):
+        contents = earlier.followed_by(self._attempt, complete) if complete else None
+        if inventory and (charts := contents.charts() if contents and last else inventory.charts()):
             for view in self._views:
                 view.hand((charts, inventory.single_rank_series()), coverage)
-        if complete:
-            contents = earlier.followed_by(self._attempt, complete)
+        if contents:
             self._update_report(contents, coverage)
             if last:
                 self._update_figures(contents, coverage)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator
 
+import numpy as np
+
 from trackmerge.journal.attempt import Attempt
 from trackmerge.journal.overview import Summariser
 from trackmerge.journal.totals import Totals
 from trackmerge.journal.windows import Windows
 from trackmerge.model.findings import Finding
+from trackmerge.model.records import Chart, Key
 from trackmerge.report.account.whole import Account, account
 from trackmerge.report.inventory import Inventory
 
@@ -51,6 +54,22 @@ class RunContents:
     def account(self, last: float | None = None) -> Account:
         """Of the whole run, or of its `last` seconds."""
         return account(self.attempts, self._totals, [finding for finding, _ in self.findings], last)
+
+    def charts(self) -> list[Chart]:
+        """Those of the inventory, with the span of their values as far as the windows have them."""
+        spans: dict[Key, tuple[float, float]] = {}
+        for key, curve in self.windows.curves().items():
+            values = np.concatenate([curve.shares.cells["low"].ravel(), curve.shares.cells["high"].ravel()])
+            if len(values := values[np.isfinite(values)]):
+                spans[key.without_op()] = float(values.min()), float(values.max())
+        charts = self.inventory.charts()
+        found = [
+            [spans[key] for key in {line.key for line in chart.lines} if key in spans] for chart in charts
+        ]
+        return [
+            chart._replace(span=(min(own)[0], max(high for _, high in own))) if own else chart
+            for chart, own in zip(charts, found, strict=True)
+        ]
 
     def _add(self, attempt: Attempt, summariser: Summariser) -> None:
         overview, index = summariser.overview, len(self.attempts)

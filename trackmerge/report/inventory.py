@@ -17,7 +17,7 @@ SECTIONS = ("Training", "Time", "GPU", "Host")
 # A rank has the same colour in the report and in a tracker that lets us choose.
 COLOURS = (
     *("#1f77b4", "#ff7f0e", "#2ca02c", "#9467bd", "#17becf", "#d62728", "#8c564b", "#e377c2"),
-    *("#bcbd22", "#393b79", "#e7ba52", "#637939", "#7b4173", "#6baed6", "#ad494a", "#7f7f7f"),
+    *("#bcbd22", "#6b6ecf", "#e7ba52", "#637939", "#7b4173", "#6baed6", "#ad494a", "#7f7f7f"),
 )
 MAX_LINES = len(COLOURS)
 MEMBER = r"(rank|node)_\d+(_gpu_\d+)?"

@@ -19,7 +19,7 @@ from trackmerge.backends.mlflow import takeover
 from trackmerge.backends.mlflow.children import Children
 from trackmerge.backends.mlflow.handle import MlflowHandle
 from trackmerge.backends.mlflow.limits import limits_of
-from trackmerge.backends.mlflow.writer import MlflowWriter
+from trackmerge.backends.mlflow.writer import WORKSPACE, MlflowWriter
 from trackmerge.backends.optional import DoctorCheck, Framework, GlobalRun, SideRuns, StockLoggers
 from trackmerge.backends.view import View
 from trackmerge.model.config import Config, Layout
@@ -51,7 +51,7 @@ class MlflowBackend(SideRuns, GlobalRun, StockLoggers, DoctorCheck):
         _without_own_retries()
         if "rewrite" in address.options:  # How journals of version 1 say the same.
             address.aliases = {"train/loss": "loss"}
-        return MlflowWriter(address, manifest.config.sample_interval or 1.0)
+        return MlflowWriter(address, manifest.config.sample_interval or 1.0, owns_process=True)
 
     def layout(self, address: Address, config: Config) -> Layout:
         """A key for each rank cannot fit where a run may have only a few names."""
@@ -147,7 +147,10 @@ def address_of(run_id: str, uri: str) -> Address:
         uri = "sqlite:///" + os.path.abspath(uri.removeprefix("sqlite:///"))
     elif re.match(r"file:(?!/)", uri) or not (urlsplit(uri).scheme or uri.startswith("databricks")):
         uri = os.path.abspath(uri.removeprefix("file:"))
-    return Address(MlflowBackend.kind, MlflowBackend.label, run_id, {"uri": uri})
+    options = {"uri": uri}
+    if workspace := os.environ.get(WORKSPACE, "").strip():  # `mlflow.set_workspace` sets it too.
+        options["workspace"] = workspace
+    return Address(MlflowBackend.kind, MlflowBackend.label, run_id, options)
 
 
 def _in_current_store(run_id: str) -> Address:

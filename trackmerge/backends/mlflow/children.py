@@ -20,7 +20,8 @@ from trackmerge.model.redaction import brief
 from trackmerge.report.inventory import COLOURS, MAX_LINES
 
 _PARENT, RANK_TAG, _COLOUR = "mlflow.parentRunId", "trackmerge.rank", "mlflow.runColor"
-_ALL, _COLOUR_OF_ALL = "all", "#1c2430"
+_ALL, _COLOUR_OF_ALL = "all", "#8a8f98"  # It shows on a light page and on a dark one.
+ORDER_TAG = "trackmerge.order"  # Sorted as text, it puts the ranks in order.
 
 
 class Children(Writer):
@@ -53,7 +54,7 @@ class Children(Writer):
         return count + sum(writer.take_refused() for writer in list(self._writers.values()))
 
     def announce(self, finding: Finding) -> None:
-        self._open(_ALL).announce(finding)
+        self.parent.announce(finding)
 
     def judge(self, error: Exception) -> Fault:
         return self._latest.judge(error)
@@ -119,10 +120,13 @@ class Children(Writer):
     def _create(self, child: str, parent: Any) -> Any:
         place = MAX_LINES if child == _ALL else int(child)
         tags = {_PARENT: parent.run_id, RANK_TAG: child, _COLOUR: (*COLOURS, _COLOUR_OF_ALL)[place]}
+        tags[ORDER_TAG] = f"{place:02}"
         # Lists show the newest run first. So the ranks come in order, and the user's run stays the latest.
         started = max((parent.start_time or 0) - 1 - place, 1)
-        name = "all ranks" if child == _ALL else f"rank {child}"
-        return self.parent.client.create_run(parent.experiment_id, started, tags, name).info
+        name = (
+            f"{'all ranks' if child == _ALL else f'rank {child}'} of {parent.run_name or parent.run_id[:8]}"
+        )
+        return self.parent.client.create_run(parent.experiment_id, started, tags, name[:250]).info
 
     def _search(self) -> dict[str, Any]:
         """The `RunInfo` of each child. The user's own nested runs lack our tag."""
@@ -132,12 +136,16 @@ class Children(Writer):
         return {run.data.tags[RANK_TAG]: run.info for run in runs if RANK_TAG in run.data.tags}
 
 
+def is_of_one_rank(writer: Writer) -> bool:
+    return isinstance(writer, _ChildWriter) and writer.plain
+
+
 class _ChildWriter(MlflowWriter):
     """With `plain`, the run is one rank's, so its names need not say which."""
 
     def __init__(self, address: Address, parent: MlflowWriter, *, plain: bool) -> None:
         super().__init__(address, parent.interval)
-        self._parent, self._plain = parent, plain
+        self._parent, self.plain = parent, plain
 
     @property
     def client(self) -> Any:
@@ -148,7 +156,7 @@ class _ChildWriter(MlflowWriter):
         self.started = self._parent.started
 
     def _key(self, series: Series) -> str:
-        if not self._plain:
+        if not self.plain:
             return super()._key(series)
         name = self.address.aliases.get(series.key.name, series.key.name)
         merged = msgspec.structs.replace(
@@ -158,4 +166,4 @@ class _ChildWriter(MlflowWriter):
         return keys.name_of(merged) + (f"/gpu_{part - 1}" if part else "")
 
     def _names_allowed(self, series: Series, limit: int) -> int:
-        return names_allowed_in_child(series, limit, of_a_rank=self._plain)
+        return names_allowed_in_child(series, limit, of_a_rank=self.plain)

@@ -15,7 +15,7 @@ from typing import Any
 
 from trackmerge.model.redaction import keep_secret, secrets_in
 
-_VARIABLES = ("MLFLOW_TRACKING_", "MLFLOW_WORKSPACE", "DATABRICKS_", "AWS_", "AZURE")
+_VARIABLES = ("MLFLOW_TRACKING_", "DATABRICKS_", "AWS_", "AZURE")
 _HEADER = "header:"
 _REFRESH = 2.0
 _PATIENCE = 1.0

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from trackmerge.backends.handle import Ending, RunHandle
-from trackmerge.backends.mlflow import credentials
+from trackmerge.backends.mlflow import credentials, private
 from trackmerge.backends.mlflow.limits import limits_of
 from trackmerge.backends.mlflow.names import legal_name
+from trackmerge.backends.mlflow.private import active_runs
 from trackmerge.backends.mlflow.writer import STATUS, MlflowWriter
 from trackmerge.backends.writer import Writer
 from trackmerge.model.config import Config
@@ -19,6 +20,7 @@ class MlflowHandle(RunHandle):
 
     def __init__(self, wrapped: Any, address: Address, config: Config) -> None:
         super().__init__(wrapped, address)
+        private.check()
         self._direct = MlflowWriter(address, config.sample_interval or 1.0)
 
         uri = address.options["uri"]
@@ -57,11 +59,3 @@ class MlflowHandle(RunHandle):
             self._direct.end(ending.outcome)
         elif is_active and active_runs():
             active_runs().pop()  # Otherwise MLflow's exit hook would spend minutes trying to end the run.
-
-
-def active_runs() -> list[Any]:
-    """This thread's stack of runs, which MLflow has no public way to change. Empty if it has moved."""
-    from mlflow.tracking import fluent
-
-    stack: Any = getattr(fluent, "_active_run_stack", [])
-    return stack if isinstance(stack, list) else stack.get()

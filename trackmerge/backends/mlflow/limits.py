@@ -11,6 +11,9 @@ import msgspec
 from trackmerge.model import keys
 from trackmerge.model.records import Scope, Series, Statistic
 
+SMALLEST_BATCH = 250  # Azure ML's. A request of this size is never refused for its size.
+_MODEL_VALUES = 1_000  # On Databricks.
+_REMEMBERED_STEPS = 1_000
 _OUR_SHARE = 5  # We use one part in so many.
 # Where names are scarce, only these get one.
 _ESSENTIAL = {
@@ -30,6 +33,9 @@ class Limits(NamedTuple):
 
     names: int | None = None
     points: int | None = None
+    batch: int = 1_000  # Values in one request.
+    # A logged model takes all the values of its step, and may have only so many. `log_model` raises above that.
+    model_values: int | None = None
 
     @property
     def our_points(self) -> int | None:
@@ -39,9 +45,9 @@ class Limits(NamedTuple):
 def limits_of(uri: str) -> Limits:
     parts = urlsplit(uri)
     if parts.scheme == "azureml":
-        return Limits(names=50)
+        return Limits(names=50, batch=SMALLEST_BATCH)
     if is_databricks(uri) or (parts.hostname or "").endswith((".databricks.com", ".azuredatabricks.net")):
-        return Limits(points=1_000_000)
+        return Limits(points=1_000_000, model_values=_MODEL_VALUES)
     return Limits()
 
 
@@ -80,3 +86,15 @@ class Room(msgspec.Struct):
     refused: set[str] = set()
     no_more_names: bool = False  # What names are left are the user's.
     no_more_points: bool = False
+    at_step: dict[int, int] = {}  # How many values each recent step has, where a model could take too many.
+
+    def fits_model(self, step: int, limits: Limits) -> bool:
+        """Whether one more value of ours leaves the user half of what a model of this step may have."""
+        return self.at_step.get(step, 0) < (limits.model_values or _MODEL_VALUES) // 2
+
+    def count(self, step: int, limits: Limits) -> None:
+        """Step 0 is the default of `log_model`. It is counted on any server, since a URI may not say which it is."""
+        if limits.model_values or step == 0:
+            self.at_step[step] = self.at_step.get(step, 0) + 1
+            if len(self.at_step) > _REMEMBERED_STEPS:
+                del self.at_step[next(each for each in self.at_step if each)]

@@ -11,7 +11,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from trackmerge.backends.mlflow.handle import active_runs
+from trackmerge.backends.mlflow.private import active_runs
 
 logger = logging.getLogger(__name__)
 

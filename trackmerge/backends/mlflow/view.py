@@ -11,19 +11,20 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from trackmerge.backends.mlflow import view_state
-from trackmerge.backends.mlflow.children import Children
+from trackmerge.backends.mlflow.children import Children, is_of_one_rank
 from trackmerge.backends.mlflow.view_state import Card
 from trackmerge.backends.mlflow.writer import MlflowWriter
-from trackmerge.backends.view import BESIDE_FIGURES, Link
+from trackmerge.backends.view import Link
 from trackmerge.backends.writer import Writer
 from trackmerge.model.records import Chart, Series
 from trackmerge.model.redaction import redact
 
 KEPT_VIEWS = 50  # Every page of an experiment loads all of its tags.
 _TAG = "mlflow.sharedViewState."
-_OURS = re.compile(re.escape(_TAG) + r"trackmerge-(\d+)-\w+")
+_OURS = re.compile(re.escape(_TAG) + r"trackmerge-(\d+)-([^_]+)(_\w+)?")
 _DESCRIPTION = "mlflow.note.content"
 _OLD_TAG_LIMIT = 5_000
+_LINES_A_CARD = 4  # More would not fit into the legend, and from seven on two would look alike.
 _LOCAL_UI = "http://127.0.0.1:5000"
 
 
@@ -45,18 +46,24 @@ class MlflowView:
         self._writer.client  # noqa: B018  It imports MLflow.
 
     def show(self, charts: list[Chart], single_rank_series: list[Series]) -> Link:
-        client, cards = self._writer.client, list(map(self._card, charts))
+        client, cards = self._writer.client, [card for chart in charts for card in self._cards(chart)]
         run = client.get_run(self._run)
-        experiment, view = run.info.experiment_id, f"trackmerge-{run.info.start_time or 0}-{self._run}"
+        place = view_state.Place(
+            run.info.experiment_id, self._run, self._writer.address.options.get("workspace", "")
+        )
+        # A legend lists every run of its view, drawn or not. So charts of other runs are in a view of their own.
+        kinds = [kind for kind in view_state.TITLES if any(card.kind == kind for card in cards)]
+        stem = f"trackmerge-{run.info.start_time or 0}-{self._run}"
+        views = {kind: f"{stem}_{kind}" if number else stem for number, kind in enumerate(kinds)}
         if cards != self._saved:
-            self._save(run.info, view, cards)
-            self._prune(experiment, _TAG + view)
+            for kind, view in views.items():
+                self._save(run.info, view, [card for card in cards if card.kind == kind])
+            self._prune(place.experiment, stem)
             self._saved = cards
-        home = self._home()
-        before = client.get_run(home).data.tags.get(_DESCRIPTION, "")
-        if (after := view_state.describe(before, experiment, home, view, cards)) != before:
-            client.set_tag(home, _DESCRIPTION, after, synchronous=True)
-        return self._link(view_state.view_path(experiment, view))
+        before = client.get_run(self._run).data.tags.get(_DESCRIPTION, "")
+        if (after := view_state.describe(before, place, views, cards)) != before:
+            client.set_tag(self._run, _DESCRIPTION, after, synchronous=True)
+        return self._link(view_state.view_path(place, stem))
 
     def attach(self, report: Path, *, last: bool) -> None:
         client = self._writer.client
@@ -65,24 +72,44 @@ class MlflowView:
         # Older clients find a server's artifact store through the global URI. This process is ours alone.
         if mlflow.get_tracking_uri() != self._uri:
             mlflow.set_tracking_uri(self._uri)
-        client.log_artifact(self._home(), str(report), "trackmerge")
+        client.log_artifact(self._run, str(report), "trackmerge")
 
     def record(self, figures: dict[str, float]) -> None:
         client = self._writer.client
         from mlflow.entities import Metric
 
-        metrics = [Metric(name, value, round(time.time() * 1000), 0) for name, value in figures.items()]
-        client.log_batch(self._sink.holder(BESIDE_FIGURES).address.run, metrics, synchronous=True)
+        # At step 0 a model that is logged later would take them.
+        stored, now = client.get_run(self._run).data.metrics, round(time.time() * 1000)
+        if metrics := [Metric(name, v, now, 1) for name, v in figures.items() if stored.get(name) != v]:
+            client.log_batch(self._run, metrics, synchronous=True)
 
-    def _home(self) -> str:
-        """The run that gets the links and the report."""
-        alone = self._sink.address.layout == "beside"
-        return self._sink.holder(BESIDE_FIGURES).address.run if alone else self._run
+    def _cards(self, chart: Chart) -> list[Card]:
+        """The lines of one run share a colour, and differ only in their dashes. So many lines take several cards."""
+        by_run: dict[str, list[Series]] = {}
+        for series in chart.lines:
+            by_run.setdefault(self._sink.holder(series).address.run, []).append(series)
+        if len(by_run) > 1 and self._run in by_run:
+            # The mean is in the user's run, and its extremes are in a child.
+            del by_run[self._run]
+            chart = chart._replace(title=chart.title.replace("(mean, ", "("))
+        lines = [series for own in by_run.values() for series in own]
+        if max(map(len, by_run.values())) <= _LINES_A_CARD:
+            return [self._card(chart, chart.title, lines, None)]
+        groups = [lines[start : start + _LINES_A_CARD] for start in range(0, len(lines), _LINES_A_CARD)]
+        return [
+            self._card(chart, f"{chart.title} ({number} of {len(groups)})", group, chart.span)
+            for number, group in enumerate(groups, 1)
+        ]
 
-    def _card(self, chart: Chart) -> Card:
-        runs = dict.fromkeys(self._sink.holder(series).address.run for series in chart.lines)
-        names = dict.fromkeys(map(self._sink.name, chart.lines))
-        return Card(chart.title, chart.section, chart.sampled, tuple(runs), tuple(names))
+    def _card(self, chart: Chart, title: str, lines: list[Series], span: tuple[float, float] | None) -> Card:
+        holders = list(map(self._sink.holder, lines))
+        runs = tuple(dict.fromkeys(holder.address.run for holder in holders))
+        if self._sink.address.layout == "keys" or is_of_one_rank(holders[0]):
+            kind = "ranks"
+        else:
+            kind = "own" if runs == (self._run,) else "job"
+        names = tuple(dict.fromkeys(map(self._sink.name, lines)))
+        return Card(title, chart.section, chart.sampled, runs, names, span, kind)
 
     def _save(self, info: Any, view: str, cards: list[Card]) -> None:
         import mlflow
@@ -100,10 +127,13 @@ class MlflowView:
     def _prune(self, experiment: str, own: str) -> None:
         client = self._writer.client
         tags = client.get_experiment(experiment).tags
-        others = [
-            (int(ours[1]), tag) for tag in tags if (ours := _OURS.fullmatch(tag)) and tags[tag] and tag != own
-        ]
-        for _, tag in sorted(others, reverse=True)[KEPT_VIEWS - 1 :]:
+        jobs = {
+            tag: (int(ours[1]), ours[2])
+            for tag in tags
+            if (ours := _OURS.fullmatch(tag)) and tags[tag] and not tag.startswith(_TAG + own)
+        }
+        kept = sorted(set(jobs.values()), reverse=True)[: KEPT_VIEWS - 1]
+        for tag in [tag for tag, job in jobs.items() if job not in kept]:
             try:
                 client.delete_experiment_tag(experiment, tag)
             except Exception:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import os
 import re
 import threading
 import time
@@ -15,25 +16,36 @@ from urllib.parse import urlsplit
 import msgspec
 
 from trackmerge.backends.mlflow import credentials
-from trackmerge.backends.mlflow.limits import Room, is_limit, limits_of, names_allowed
+from trackmerge.backends.mlflow.limits import SMALLEST_BATCH, Limits, Room, is_limit, limits_of, names_allowed
+from trackmerge.backends.mlflow.models import LoggedModels
 from trackmerge.backends.mlflow.names import Names
 from trackmerge.backends.writer import Fault, Writer, step_or_sample_number
 from trackmerge.model import keys
 from trackmerge.model.findings import Finding
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
-from trackmerge.model.records import Outcome, Series, SeriesRow
+from trackmerge.model.records import Outcome, Scope, Series, SeriesRow
 from trackmerge.model.redaction import brief
 
+WORKSPACE = "MLFLOW_WORKSPACE"
 STATUS = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
 _LASTING = ("RESOURCE_DOES_NOT_EXIST", "UNAUTHENTICATED", "PERMISSION_DENIED", "ENDPOINT_NOT_FOUND")
 _PASSING = ("TEMPORARILY_UNAVAILABLE", "RESOURCE_EXHAUSTED", "REQUEST_LIMIT_EXCEEDED")
 _OUTAGE = re.compile(
-    r"failed with (timeout )?exception|error code (408|429|50[234])|OperationalError|database is locked"
+    r"failed with (timeout )?exception|error code (408|429|50[234])|OperationalError|database is locked|QueuePool"
+)
+_TOO_MANY = re.compile(r"too many 429|error code 429")
+_SPEAKS_OF_NAMES = re.compile(
+    r"(metric|distinct|unique)s? (name|key)|(number of|many|most \d+) metrics", re.I
 )
 _USERS_HEAD_START = 30.0
 _REFUSALS_IN_A_ROW = 3
+_PROBES = 5
 _loading = threading.Lock()
+
+
+class _NamesRefused(Exception):
+    """The server takes values under the names that the run has, and refuses these."""
 
 
 class _Value(NamedTuple):
@@ -55,8 +67,10 @@ class MlflowWriter(Writer):
     of their own, and what the server has refused is not offered again.
     """
 
-    def __init__(self, address: Address, interval: float) -> None:
+    def __init__(self, address: Address, interval: float, *, owns_process: bool = False) -> None:
         super().__init__(address)
+        self._owns_process, self._models = owns_process, LoggedModels()
+        self._stored: Any = None  # A metric that the run has, which can be sent again to no effect.
         self.interval = interval
         self._client: Any = None
         self._names: Names | None = None
@@ -67,13 +81,15 @@ class MlflowWriter(Writer):
         self._passed_over = self._refusals = 0
         self._tries: Counter[str] = Counter()  # Of names that the run lacks.
         self._in_hub = False
-        has_server = address.options["uri"].startswith("http") and not any(self._limits)
+        has_server = address.options["uri"].startswith("http") and self._limits == Limits()
         self._head_start_ends = time.monotonic() + _USERS_HEAD_START * has_server
         self._once = Once()
 
     @property
     def client(self) -> Any:
         with _loading:
+            if self._owns_process and (workspace := self.address.options.get("workspace")):
+                os.environ[WORKSPACE] = workspace
             if self._client is None:
                 from mlflow import MlflowClient
 
@@ -105,6 +121,9 @@ class MlflowWriter(Writer):
         values = []
         for row in rows:
             step = step_or_sample_number(row, self.started, self.interval)
+            step = (
+                max(step, 1) if row.step is None else step
+            )  # A model takes the values of step 0 by default.
             # MLflow's primary key includes the timestamp, so a retry must reuse it or the point is stored twice.
             stamp = int(row.time * 1000)
             values += [
@@ -115,6 +134,11 @@ class MlflowWriter(Writer):
         except (NotADirectoryError, IsADirectoryError, FileExistsError):
             self._names = None  # The user has logged a name of their own that is in the way.
             raise
+
+    def after_page(self) -> None:
+        if self._models.has_unchecked:
+            self._log(self._models.owed(self.client.get_run(self.address.run)))
+            self._models.settle()
 
     def take_refused(self) -> int:
         count, self._passed_over = self._passed_over, 0
@@ -151,12 +175,14 @@ class MlflowWriter(Writer):
         limits, name = self._limits, value.metric.key
         if limits.our_points is not None and self._room.points >= limits.our_points:
             return False
+        if value.series.key.scope != Scope.HEALTH and not self._room.fits_model(value.metric.step, limits):
+            return False
         if limits.names is None or name in self._in_run or name in coming:
             return True
         return len(self._in_run) + len(coming) < self._names_allowed(value.series, limits.names)
 
     def _write(self, values: list[_Value]) -> None:
-        room, spent, refused = self._room, self._room.points, 0
+        room, spent, refused = self._room, (self._room.points, dict(self._room.at_step)), 0
         known: list[_Value] = []
         new: list[_Value] = []
         coming: set[str] = set()
@@ -170,18 +196,20 @@ class MlflowWriter(Writer):
                     refused += value.series.key != keys.DROPPED_KEY
                 elif ours and not self._admits(value, coming):
                     self._once.warn(
-                        "this MLflow service limits what a run may hold, so it gets only some of the series that "
-                        "trackmerge adds. Your own curves come first, and the report has everything.",
+                        "MLflow services limit what a run or a logged model may hold, so this run gets only some of "
+                        "the series that trackmerge adds. Your own curves come first, and the report has everything.",
                         level=logging.INFO,
                     )
                 else:
                     room.points += ours and self._limits.points is not None
+                    room.count(value.metric.step, self._limits)
                     coming.update([name] * is_new)
                     (new if ours and is_new else known).append(value)
             self._store(known)
-            refused += self._introduce(new)
+            for start in range(0, len(new), SMALLEST_BATCH):
+                refused += self._introduce(new[start : start + SMALLEST_BATCH])
         except Exception:
-            room.points = spent
+            room.points, room.at_step = spent
             raise
         self._passed_over += refused
 
@@ -195,6 +223,7 @@ class MlflowWriter(Writer):
             raise
         self._in_run.update(value.metric.key for value in values)
         self._refusals = 0 if values else self._refusals
+        self._models.note_written([value.metric for value in values if value.series.is_users])
 
     def _learn(self, value: _Value, error: Exception) -> None:
         """One value alone has been refused. That may be its own fault, so only a pattern or a limit says more."""
@@ -209,7 +238,9 @@ class MlflowWriter(Writer):
 
     def _introduce(self, values: list[_Value]) -> int:
         """Writes values of ours whose names the run lacks. Returns how many were refused."""
-        if not values or (error := self._offer(values)) is None:
+        if self._room.no_more_names:  # An earlier part of the batch has met the limit.
+            return sum(value.series.key != keys.DROPPED_KEY for value in values)
+        if (error := self._offer(values)) is None:
             return 0
         self._once.warn(
             "MLflow refuses names of the series that trackmerge adds (%s). They are not offered again, and "
@@ -243,6 +274,34 @@ class MlflowWriter(Writer):
         return None
 
     def _log(self, metrics: list[Any]) -> None:
+        for start in range(0, len(metrics), self._limits.batch):
+            batch = metrics[start : start + self._limits.batch]
+            try:
+                self._request(batch)
+            except Exception as error:
+                self._try_again(batch, error)
+            self._stored = batch[-1]
+
+    def _try_again(self, metrics: list[Any], error: Exception) -> None:
+        """Raises, unless the values go through after all.
+
+        A quota of names may have the same code as a limit on requests. Only the latter stops a known name too.
+        """
+        is_exhausted = getattr(error, "error_code", "") == "RESOURCE_EXHAUSTED" or _TOO_MANY.search(
+            str(error)
+        )
+        if not is_exhausted or all(metric.key in self._in_run for metric in metrics):
+            raise error
+        # With no known name to compare, only the message can tell.
+        if self._stored is None and not _SPEAKS_OF_NAMES.search(str(error)):
+            raise error
+        for _ in range(_PROBES if self._stored else 0):
+            self._request([self._stored])
+            with contextlib.suppress(Exception):
+                return self._request(metrics)
+        raise _NamesRefused(f"its quota of names is used up: {brief(error)}")
+
+    def _request(self, metrics: list[Any]) -> None:
         try:
             self.client.log_batch(self.address.run, metrics, synchronous=True)
         except Exception as error:
@@ -253,10 +312,12 @@ class MlflowWriter(Writer):
             if len(metrics) > 1:
                 others = [metric for metric in metrics if not math.isnan(metric.value)]
                 for batch in filter(None, [others, *([metric] for metric in nans)]):
-                    self._log(batch)
+                    self._request(batch)
 
     def judge(self, error: Exception) -> Fault:
         code, text = getattr(error, "error_code", ""), str(error)
+        if isinstance(error, _NamesRefused):
+            return Fault.REFUSED
         if code in _LASTING or isinstance(error, ImportError) or "'active'" in text or "must be in" in text:
             return Fault.LASTING
         # Older clients report a 500 like a failed connection, but one bad value can be its cause.
@@ -264,13 +325,16 @@ class MlflowWriter(Writer):
             return Fault.PASSING
         if self._names is None:
             return Fault.PASSING  # It failed before it saw any value.
-        if code == "INVALID_PARAMETER_VALUE" or re.search(r"error code (400|413|422)", text):
+        # The SQL store gives most of its errors as BAD_REQUEST, and a hosted service its limits.
+        refuses = code == "INVALID_PARAMETER_VALUE" or (code == "BAD_REQUEST" and is_limit(error))
+        if refuses or re.search(r"error code (400|413|422)", text):
             return Fault.REFUSED
         return super().judge(error)
 
     def announce(self, finding: Finding) -> None:
         suffix = "" if finding.rank is None else f".rank_{finding.rank}"
-        self.client.set_tag(self.address.run, f"trackmerge.{finding.kind}{suffix}", finding.text[:5000])
+        text = f"{finding.title}: {finding.text}"  # MLflow shows only the beginning of a tag.
+        self.client.set_tag(self.address.run, f"trackmerge.{finding.kind}{suffix}", text[:5000])
 
     def end(self, outcome: Outcome) -> None:
         # If the user has ended the run already, their status stands.

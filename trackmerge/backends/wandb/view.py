@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from trackmerge.backends.view import BESIDE_FIGURES, Link, Unavailable
+from trackmerge.backends.view import Link, Unavailable
 from trackmerge.backends.wandb import private
 from trackmerge.backends.wandb.saved_view import TITLE, SavedView, library
 from trackmerge.backends.wandb.writer import WandbWriter
@@ -61,9 +61,8 @@ class WandbView:
         run.status()  # Once this round trip is back, W&B's own service has the files.
 
     def record(self, figures: dict[str, float]) -> None:
-        if isinstance(holder := self._sink.holder(BESIDE_FIGURES), WandbWriter):
-            holder.run.summary.update(figures)
-            holder.run.status()
+        self._writer.run.summary.update(figures)
+        self._writer.run.status()
 
     def _axis(self, chart: Chart) -> str:
         holder = self._sink.holder(chart.lines[0])

@@ -19,7 +19,9 @@ from trackmerge.publish.ordered.points import Point
 
 _LEAST_WAIT = 2.0  # For the frames that the other ranks have not sent yet.
 LONGEST_WAIT = 30.0  # For anything but the call's own points.
-_CALL_WAIT = 600.0  # For a call that is expected: a point of rank 0 has one, and a stray may while rank 0 steps.
+_CALL_WAIT = (
+    600.0  # For a call that is expected: a point of rank 0 has one, and a stray may while rank 0 steps.
+)
 _SLACK = 5.0  # Points are given up in batches, so that the oldest are not searched for in every record.
 
 _Where = tuple[str, int, int, int]  # A point's name, op, slot and visit.
