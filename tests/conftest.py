@@ -152,5 +152,6 @@ def synced(monkeypatch):
     monkeypatch.setattr(
         registry.backend_named("mlflow"), "writer", lambda address, *_, **__: Recording(address)
     )
+    monkeypatch.setattr(registry.backend_named("mlflow"), "view", lambda *_, **__: None)
     monkeypatch.setattr("trackmerge.cli.sync.require", lambda library: None)
     return run

@@ -3,12 +3,17 @@
 import re
 import time
 
+import numpy as np
 import pytest
 
 import trackmerge
 from tests.support import inside, servers
 from tests.support.browser import new_page
+from tests.support.journals import Journal
+from trackmerge.backends.mlflow.backend import address_of
 from trackmerge.backends.mlflow.view import ui_version
+from trackmerge.model.findings import Finding
+from trackmerge.model.records import Key, Scope
 from trackmerge.report.inventory import COLOURS
 
 ODD_NAME = "a](#/elsewhere) <b>*c*"
@@ -154,3 +159,80 @@ def test_the_report_opens_in_the_artifacts_tab(page, ran):
     chart.locator("canvas").first.wait_for()
     assert chart.locator(".legend button").all_inner_texts() == ["rank 0", "rank 1", "rank 2", "mean"]
     assert report.locator("#ranks td:last-child").all_text_contents() == ["closed"] * 3
+
+
+def synced(job, layout, ranks):
+    """The link of a finished job whose rank r has a loss near r, and which has crashed."""
+    from mlflow import MlflowClient
+
+    run = MlflowClient(job.url).create_run("0", run_name=f"{layout}-{ranks}").info.run_id
+    address = address_of(run, job.url)
+    address.layout = layout
+    journal = Journal(job.folder / run, ranks, sinks=[address])
+    journal.log("loss", np.arange(ranks) + 1 / np.arange(1, 21)[:, None])
+    journal.log(Key("host/cpu_percent", Scope.NODE_SAMPLE), range(20))
+    journal.find(Finding("crash", 1, 1.0, 0, "Rank 1 failed", "rank 1 raised first.")).close()
+    job.command("sync", run)
+    return run, re.search(r"charts are at (\S+)", job.command("view", run)[1])[1]
+
+
+def legend_of(chart):
+    """Each entry's text, and whether it is in sight."""
+    distinct_lines(chart)
+    return chart.locator("div:has(> svg > path[d^='M0,'])").evaluate_all(
+        """(entries) => entries.map((entry) => [
+          entry.innerText,
+          entry.getBoundingClientRect().bottom <= entry.parentNode.getBoundingClientRect().bottom + 1,
+        ])"""
+    )
+
+
+def card_named(page, title):
+    return page.get_by_test_id("experiment-view-compare-runs-card").filter(
+        has=page.get_by_text(title, exact=True)
+    )
+
+
+def test_eight_ranks_are_two_charts_on_one_scale_whose_lines_differ_and_are_all_in_the_legend(browser, ran):
+    page, scales = new_page(browser, 1440, 2000), []
+    page.goto(synced(ran, "keys", 8)[1])
+    for part in range(2):
+        chart = card_named(page, f"loss ({part + 1} of 2)")
+        assert distinct_lines(chart) == 4
+        assert legend_of(chart) == [[f"keys-8 (ranks/loss/rank_{4 * part + n})", True] for n in range(4)]
+        scales.append(chart.locator(".ytick").all_text_contents())
+    assert scales[0] == scales[1] and {"0", "8"} <= set(scales[0])
+    page.close()
+
+
+def test_a_charts_link_in_the_description_survives_a_reload(page, ran):
+    page.goto(ran.run_page)
+    page.goto(f"{ran.url}/{page.get_by_role('link', name='train/loss').first.get_attribute('href')}")
+    distinct_lines(page)
+    page.reload()
+    inside.until(lambda: distinct_lines(page) == 3, what="three lines on the metric page")
+
+
+def test_in_dark_mode_twelve_ranks_are_legible_and_in_order_and_the_legend_has_only_what_is_drawn(
+    browser, ran
+):
+    page = new_page(browser, color_scheme="dark")
+    page.goto(synced(ran, "runs", 12)[1])
+    chart = card_named(page, "loss")
+    assert [text for text, _ in legend_of(chart)] == [f"rank {rank} of runs-12 (loss)" for rank in range(12)]
+    colours = colours_of(chart)
+    page.goto("about:blank")
+    page.goto(synced(ran, "beside", 20)[1])
+    chart = card_named(page, "loss (mean, min, max)")
+    assert len(legend_of(chart)) == distinct_lines(chart) == 3
+    for colour in colours | colours_of(chart):
+        assert max(map(int, re.findall(r"\d+", colour))) > 110
+    page.close()
+
+
+def test_the_users_run_page_has_the_link_and_the_finding_of_an_unedited_job(page, ran):
+    run, _ = synced(ran, "beside", 2)
+    page.goto(f"{ran.url}/#/experiments/0/runs/{run}")
+    page.get_by_role("link", name="Charts of the whole job").wait_for()
+    assert page.get_by_role("link", name="Charts of all ranks").is_visible()
+    assert page.get_by_text("Rank 1 failed").first.is_visible()

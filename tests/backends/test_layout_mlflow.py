@@ -55,7 +55,7 @@ def test_children_hold_each_ranks_values_and_end_and_resume_with_their_parent(jo
     parent, children = family(runs)
     assert [(run.id, run.info.status) for run in runs] == [(run.id, "FINISHED") for run in first]
     assert runs[-1] is parent, "a search for the latest run finds the user's"
-    assert {key for key in parent.keys if not key.startswith("health/")} == {"loss"}
+    assert {key for key in parent.keys if not key.startswith(("health/", "trackmerge/"))} == {"loss"}
     assert parent.history("loss") == [(step, step + 0.5) for step in range(5)]
     for rank in range(2):
         child = children[f"rank {rank}"]
@@ -155,7 +155,7 @@ def test_lost_answers_make_no_second_child_and_no_run_gets_a_value_twice(mlflow,
         return run
 
     def log_but_fail_once(client, run, metrics, **options):
-        if client.get_run(run).info.run_name in faults:
+        if client.get_run(run).info.run_name.partition(" of ")[0] in faults:
             raise ConnectionError(faults.pop())
         sent.extend((run, metric.key, metric.step) for metric in metrics)
         log(client, run, metrics, **options)
@@ -199,3 +199,18 @@ def test_under_a_limit_of_50_names_samples_leave_room_for_the_loss_and_the_phase
     assert max(len(child.keys) for child in children.values()) <= 50
     assert {"loss", "tokens", "time/data_ms", "system/gpu/utilization_percent"} <= children["rank 1"].keys
     assert {"time/data_ms", "system/gpu/utilization_percent/min"} <= children["all ranks"].keys
+
+
+@pytest.mark.parametrize("layout", ["keys", "runs", "beside"])
+def test_after_sync_the_users_own_run_has_the_figures_the_links_and_the_findings(mlflow, layout):
+    run = mlflow.client.create_run("0", int(STARTED * 1000)).info.run_id
+    address = address_of(run, mlflow.uri)
+    address.layout = layout
+    journal = Journal(mlflow.folder, 2, sinks=[address]).log(keys.phase_key("step"), np.full((20, 2), 1000))
+    journal.find(Finding("crash", 1, STARTED, 0, "Rank 1 failed", "rank 1 raised first.")).close()
+    mlflow.sync()
+    parent, _ = mlflow.sync()
+    assert parent.values("trackmerge/step_ms") == [1000] and len(parent.values("trackmerge/goodput")) == 1
+    assert parent.data.tags["trackmerge.crash.rank_1"] == "Rank 1 failed: rank 1 raised first."
+    assert "Charts of all ranks" in parent.data.tags["mlflow.note.content"]
+    assert mlflow.client.list_artifacts(run, "trackmerge")[0].path == "trackmerge/report.html"

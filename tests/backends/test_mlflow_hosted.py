@@ -7,17 +7,23 @@ import pytest
 
 import trackmerge
 from tests.support import inside
+from tests.support.journals import Journal
 from tests.support.servers import FaultyProxy, start_mlflow_server
+from trackmerge.backends.mlflow.backend import address_of
 
 
 class Hosted(FaultyProxy):
     def __init__(self, url):
         self.login = None  # A header's name and value.
         self.most_names, self.reason = 10**6, "A run may have at most that many metric names."
+        self.refusal, self.most_values = (400, "INVALID_PARAMETER_VALUE"), 1_000
+        self.has_workspaces, self.workspaces = False, set()
         self.names, self.requests = set(), []
         super().__init__(url)
 
     def answer(self, method, path, headers, body):
+        if "server-info" in path and self.has_workspaces:
+            return 200, b'{"workspaces_enabled": true}'
         if self.login and (given := headers.get(self.login[0])) != self.login[1]:
             return 401, json.dumps(
                 {"error_code": "UNAUTHENTICATED", "message": f"{given} has expired"}
@@ -28,10 +34,13 @@ class Hosted(FaultyProxy):
             else None
         ):
             self.requests.append(names)
+            self.workspaces.add(headers.get("X-MLFLOW-WORKSPACE"))
+            if len(json.loads(body)["metrics"]) > self.most_values:
+                message = f"Too many rows in the batch. The limit is {self.most_values}."
+                return 400, json.dumps({"error_code": "BAD_REQUEST", "message": message}).encode()
             if len(self.names | names) > self.most_names:
-                return 400, json.dumps(
-                    {"error_code": "INVALID_PARAMETER_VALUE", "message": self.reason}
-                ).encode()
+                status, code = self.refusal
+                return status, json.dumps({"error_code": code, "message": self.reason}).encode()
             self.names |= names
         return super().answer(method, path.removeprefix("/user/a@example.org/proxy/5000"), headers, body)
 
@@ -120,3 +129,42 @@ def test_the_users_keys_come_first_under_a_limit_on_names(job, shared_job, hoste
     assert ours and max(sum(name in names for names in hosted.requests) for name in ours) <= 2
     assert sum("refuses names" in line for line in job.warnings()) == 1
     assert json.loads((job.journal() / "1/manifest.json").read_text())["sinks"][0]["options"]["uri"] == url
+
+
+def fifty_steps(rank, keys):
+    with trackmerge.wrap(inside.open_mlflow, sample_interval=0.05, close_timeout=120) as tracker:
+        if rank == 0:
+            inside.tell("run", tracker.target.info.run_id)
+        for step in range(50):
+            tracker.log({"loss": step, **dict.fromkeys(map(str, range(keys)), 1)}, step=step)
+
+
+@pytest.mark.parametrize(
+    "refusal", [(400, "BAD_REQUEST"), (400, "RESOURCE_EXHAUSTED"), (429, "RESOURCE_EXHAUSTED")]
+)
+def test_a_quota_of_names_never_blocks_the_users_curves_whatever_its_code(job, shared_job, hosted, refusal):
+    hosted.most_names, hosted.refusal, hosted.reason = 5, refusal, "The quota for this run has been reached."
+    job.run(fifty_steps, 2, keys=0)
+    assert read(job, shared_job).history("loss") == [(step, step) for step in range(50)]
+    assert not any("unsent" in line for line in job.warnings())
+
+
+def test_a_limit_on_a_batch_is_not_taken_for_one_on_names(job, shared_job, hosted):
+    hosted.most_values = 250
+    job.run(fifty_steps, 2, keys=5)
+    run = read(job, shared_job)
+    assert run.values("loss") == run.values("ranks/loss/rank_1") == list(range(50))
+    assert job.warnings() == []
+
+
+def test_sync_writes_to_the_jobs_workspace_and_links_there(job, shared_job, server, hosted, monkeypatch):
+    from mlflow import MlflowClient
+
+    run = MlflowClient(server).create_run("0").info.run_id
+    hosted.has_workspaces = True
+    monkeypatch.setenv("MLFLOW_WORKSPACE", "team-a")
+    Journal(job.folder / "run", 2, sinks=[address_of(run, hosted.url)]).log("loss", [[1, 3]]).close()
+    monkeypatch.delenv("MLFLOW_WORKSPACE")
+    job.command("sync", "run")
+    assert hosted.workspaces == {"team-a"}
+    assert job.command("view", "run")[1].strip().endswith("&workspace=team-a")

@@ -10,14 +10,16 @@ import pytest
 
 from trackmerge.backends.mlflow import view as views
 from trackmerge.backends.mlflow.backend import address_of
-from trackmerge.backends.mlflow.view_state import Card, describe, encode_view
+from trackmerge.backends.mlflow.view_state import Card, Place, describe, encode_view
 from trackmerge.backends.mlflow.writer import MlflowWriter
 from trackmerge.model.records import Chart, Key, Series, Statistic
+
+WHERE = Place("0", "run"), {"ranks": "view"}
 
 
 def chart(title, section="Training"):
     return Chart(
-        title, section, False, tuple(Series(Key(title), Statistic.MEMBER, rank) for rank in range(16)), ""
+        title, section, False, tuple(Series(Key(title), Statistic.MEMBER, rank) for rank in range(4)), ""
     )
 
 
@@ -72,17 +74,17 @@ def test_only_the_newest_views_are_kept_and_the_users_own_stay(show, monkeypatch
 @pytest.mark.parametrize("length", [0, 30, 4_000, 4_990, 7_000])
 def test_the_description_fits_and_never_loses_the_users_text(length):
     theirs, charts = "x" * length, [card(f"metric_{number}") for number in range(50)]
-    text = describe(describe(theirs, "0", "run", "view", charts[:1]), "0", "run", "view", charts)
+    text = describe(describe(theirs, *WHERE, charts[:1]), *WHERE, charts)
     assert text.startswith(theirs)
     assert len(text) <= (5_000 if length < 5_000 else 8_000)
     assert text.count("viewStateShareKey") == (length != 4_990)
-    assert text == describe(text, "0", "run", "view", charts)
+    assert text == describe(text, *WHERE, charts)
 
 
 def test_text_on_either_side_of_our_links_moves_in_front_of_them():
-    links = describe("", "0", "run", "view", [card("loss")])
-    assert describe(f"{links}\n\nMine.", "0", "run", "view", [card("loss")]) == f"Mine.\n\n{links}"
-    assert describe(f"A\n\n{links}\nB", "0", "run", "view", [card("loss")]) == f"A\n\nB\n\n{links}"
+    links = describe("", *WHERE, [card("loss")])
+    assert describe(f"{links}\n\nMine.", *WHERE, [card("loss")]) == f"Mine.\n\n{links}"
+    assert describe(f"A\n\n{links}\nB", *WHERE, [card("loss")]) == f"A\n\nB\n\n{links}"
 
 
 def test_an_old_ui_gets_plain_json():

@@ -139,7 +139,7 @@ def test_a_setting_that_asks_for_less_does_not_lift_the_allowance(given):
     ],
 )
 def test_hosted_services_are_known_by_their_uri(uri, known):
-    assert limits.limits_of(uri) == known
+    assert limits.limits_of(uri)[:2] == known
 
 
 def written_under(known, store, monkeypatch):

@@ -1,7 +1,8 @@
 """What a job adds to each tracker and to the journal in a day, and what that does to MLflow's `log_model`.
 
-The job has 8 GPUs and logs 20 keys at one step a second, with its phases timed and default settings. Sizes on disk
-are scaled up from two minutes of it. The counts come from the real thinner, driven through two whole days.
+The job has 8 GPUs and logs 20 keys at one step a second, with its phases timed and default settings. W&B gets a whole
+day of it. The other sizes on disk are scaled up from two minutes, and MLflow's counts come from the real thinner,
+driven through two whole days.
 """
 
 import argparse
@@ -9,6 +10,7 @@ import contextlib
 import itertools
 import json
 import os
+import random
 import sqlite3
 import tempfile
 import time
@@ -17,15 +19,16 @@ from pathlib import Path
 import numpy as np
 
 from tests.support import inside
-from tests.support.simulation import EPOCH, Simulation
+from tests.support.simulation import EPOCH, Simulation, any_sink
 from trackmerge.backends.mlflow.backend import address_of
 from trackmerge.backends.mlflow.writer import MlflowWriter
 from trackmerge.backends.wandb.handle import WandbHandle
-from trackmerge.backends.wandb.writer import WandbWriter
+from trackmerge.backends.wandb.ordered_writer import OrderedWriter
 from trackmerge.backends.writer import step_or_sample_number
 from trackmerge.model import keys
 from trackmerge.model.manifest import Volume
-from trackmerge.model.records import Points, Record
+from trackmerge.model.records import Points, Record, Seat
+from trackmerge.model.run_calls import Horizon, Order
 from trackmerge.probes import stat
 from trackmerge.probes.nvidia import fields
 from trackmerge.publish.router import Router
@@ -74,7 +77,11 @@ def records_of(seconds):
 
 def days(manifest, seconds, count):
     """Each day's rows for MLflow, and the second in which its allowance first left out a value."""
-    router, sent, whole_until = Router(manifest, Volume.of(manifest.config)), [[] for _ in range(count)], 0
+    router, sent, whole_until = (
+        Router(manifest, any_sink(Volume.of(manifest.config))),
+        [[] for _ in range(count)],
+        0,
+    )
     for now, record in itertools.takewhile(lambda each: each[0] < count * DAY, records_of(seconds)):
         sent[int(now // DAY)] += router.rows(record)
         whole_until = whole_until if router.state.thinners[1].thinned else now
@@ -83,7 +90,7 @@ def days(manifest, seconds, count):
 
 def measured_rows(manifest, seconds):
     """What the budget per minute lets through after warm-up."""
-    router = Router(manifest, None)
+    router = Router(manifest, any_sink())
     by_second = [[row for record in records for row in router.rows(record)] for records in seconds]
     return [row for rows in by_second[WARM_UP:] for row in rows]
 
@@ -101,13 +108,33 @@ def writer_of(database):
     return MlflowWriter(address_of(run.info.run_id, uri), 1.0)
 
 
-def sizes_of(rows, folder):
+def size_in_mlflow(rows, folder):
     writer = writer_of(folder / "sizes.db")
     empty = (folder / "sizes.db").stat().st_size
     writer.write(rows)
+    return (folder / "sizes.db").stat().st_size - empty
+
+
+def wandb_figures(manifest, seconds, folder):
+    """Writes a whole day to a real offline run, and the same calls to its unwrapped twin."""
     with inside.open_wandb(dir=folder) as run:
-        WandbWriter(WandbHandle(run).address, EPOCH, run=run).write(rows)
-    return (folder / "sizes.db").stat().st_size - empty, next(folder.rglob("*.wandb")).stat().st_size
+        address = WandbHandle(run, manifest.config).address
+        address.order = Order(has_calls=False)
+        router, writer = Router(manifest, address), OrderedWriter(address, EPOCH, None, run=run)
+        router.state.seats = {rank: Seat(0, rank) for rank in range(RANKS)}
+        for now, record in itertools.takewhile(lambda each: each[0] < DAY, records_of(seconds)):
+            record.horizon = Horizon(complete=now + SECONDS_PER_RECORD >= DAY)
+            writer.write(router.rows(record))
+        steps = run.step + 1
+    with inside.open_wandb(dir=folder) as twin:
+        for step in range(steps):
+            twin.log({f"train/k{index}": random.random() for index in range(KEYS)}, step=step)
+    wrapped, plain = (next(folder.rglob(f"run-{each.id}.wandb")).stat().st_size / 1e9 for each in (run, twin))
+    return {
+        "wandb_steps_first_day": steps,
+        "wandb_added_gb_first_day": round(wrapped - plain, 2),
+        "wandb_users_gb_a_day": round(plain, 2),
+    }
 
 
 def seconds_to_log_model(folder, name, points):
@@ -159,7 +186,7 @@ def main():
         manifest, seconds, journal = simulate(folder)
         measured = measured_rows(manifest, seconds)
         values = sum(len(row.values) for row in measured)
-        in_mlflow, in_wandb = sizes_of(measured, folder)
+        in_mlflow = size_in_mlflow(measured, folder)
         (first, second), whole_until = days(manifest, seconds, 2)
         scale = DAY / MEASURED / 1e9
         figures = {
@@ -170,7 +197,7 @@ def main():
             "mlflow_full_resolution_minutes": round(whole_until / 60),
             "values_millions_a_day": round(values * scale * 1e3, 1),
             "mlflow_sqlite_gb_a_day_unthinned": round(in_mlflow * scale, 2),
-            "wandb_file_gb_a_day": round(in_wandb * scale, 2),
+            **wandb_figures(manifest, seconds, folder),
             "journal_gb_a_day": round(journal * scale, 2),
             **(log_model_times(first, folder) if arguments.log_model else {}),
         }

@@ -51,12 +51,15 @@ def read_mlflow(uri):
 
 
 def family(runs):
-    """The one MLflow run that has no parent, and its children by name."""
+    """The one MLflow run that has no parent, and its children by their names without the job's."""
     (parent,) = [run for run in runs if "mlflow.parentRunId" not in run.data.tags]
     children = {
-        run.info.run_name: run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.id
+        run.info.run_name.removesuffix(f" of {parent.info.run_name}"): run
+        for run in runs
+        if run.data.tags.get("mlflow.parentRunId") == parent.id
     }
     assert len(children) == len(runs) - 1, "two children have one name"
+    assert all(child.info.run_name != name for name, child in children.items()), "one lacks its job's name"
     return parent, children
 
 

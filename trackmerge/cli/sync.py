@@ -141,11 +141,11 @@ def _send(stretches: list[_Stretch]) -> bool:
 
 def _present(journal: list[Attempt], writer: Writer, sent: int) -> None:
     """Gives the run its figures, links and report, as a job does when it closes."""
-    view = registry.backend_of(writer.address).view(writer, live=False)
-    # A view that takes no report now belongs to a run that was not reopened, unless values were sent.
-    if view is None or not (sent or view.takes_report):
-        return
     with FailOpen("adding the run's figures and links"):
+        view = registry.backend_of(writer.address).view(writer, live=False)
+        # A view that takes no report now belongs to a run that was not reopened, unless values were sent.
+        if view is None or not (sent or view.takes_report):
+            return
         contents = contents_of(journal, windows=view.takes_report)
         if figures := headline(contents.account()):
             view.record(figures)

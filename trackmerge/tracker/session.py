@@ -12,6 +12,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -102,7 +103,11 @@ class Session:
 
     def interrupt(self) -> None:
         """After a signal the process may end at any moment, or go on. So it delivers, but stays open."""
-        deadline = time.monotonic() + min(self._config.close_timeout, SIGNAL_FLUSH)
+        self.deliver(SIGNAL_FLUSH)
+
+    def deliver(self, longest: float = math.inf) -> None:
+        """Waits until the runs have all that was logged so far, but no longer than closing would."""
+        deadline = time.monotonic() + min(self._config.close_timeout, longest)
         self._push(deadline)
         if self._supervisor:
             self._supervisor.drain(deadline, wait=min(1.0, self._config.close_timeout / 3))
@@ -179,7 +184,7 @@ class Session:
                     for option in handle.address.options.values():
                         _require_utf8(option, f"Give {handle.address.label} another folder.")
                 with _starting():
-                    supervisor.start(runs, context, on_finish, self.interrupt)
+                    supervisor.start(runs, context, on_finish, self.deliver)
                 context.recorder.send_media_to(supervisor.media.offer)
                 self._followers = [handle.follower for handle in runs.handles if handle.follower]
                 if self._followers:

@@ -88,6 +88,10 @@ class Room(msgspec.Struct):
     no_more_points: bool = False
     at_step: dict[int, int] = {}  # How many values each recent step has, where a model could take too many.
 
+    def refuses(self, new_name: str) -> bool:
+        """For a series of ours."""
+        return self.no_more_names or new_name in self.refused
+
     def fits_model(self, step: int, limits: Limits) -> bool:
         """Whether one more value of ours leaves the user half of what a model of this step may have."""
         return self.at_step.get(step, 0) < (limits.model_values or _MODEL_VALUES) // 2

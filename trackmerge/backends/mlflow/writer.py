@@ -55,6 +55,11 @@ class _Value(NamedTuple):
     metric: Any
 
 
+def _countable(values: list[_Value]) -> int:
+    """The count of dropped values does not count its own, or it would rise for ever."""
+    return sum(value.series.key != keys.DROPPED_KEY for value in values)
+
+
 def sample_key(key: str) -> str:
     """Where a sampled stat goes, so that it shows in the System metrics tab."""
     return f"system/{key}"
@@ -238,25 +243,26 @@ class MlflowWriter(Writer):
 
     def _introduce(self, values: list[_Value]) -> int:
         """Writes values of ours whose names the run lacks. Returns how many were refused."""
-        if self._room.no_more_names:  # An earlier part of the batch has met the limit.
-            return sum(value.series.key != keys.DROPPED_KEY for value in values)
-        if (error := self._offer(values)) is None:
-            return 0
+        # An earlier part of the same batch may have met the limit.
+        room = self._room
+        wanted = [v for v in values if v.metric.key in self._in_run or not room.refuses(v.metric.key)]
+        refused = _countable(values) - _countable(wanted)
+        if not wanted or (error := self._offer(wanted)) is None:
+            return refused
         self._once.warn(
             "MLflow refuses names of the series that trackmerge adds (%s). They are not offered again, and "
             "health/dropped_values counts their values. Your own curves come first, and the report has everything.",
             brief(error),
         )
         by_name: dict[str, list[_Value]] = {}
-        for value in values:
+        for value in wanted:
             by_name.setdefault(value.metric.key, []).append(value)
-        refused = 0
         for name, own in by_name.items():
             # Finding out how many names still fit would use them up.
             self._room.no_more_names |= error is not None and is_limit(error)
             if self._room.no_more_names or len(by_name) == 1 or (error := self._offer(own)):
                 self._room.refused.add(name)
-                refused += len(own) * (own[0].series.key != keys.DROPPED_KEY)
+                refused += _countable(own)
         return refused
 
     def _offer(self, values: list[_Value]) -> Exception | None:

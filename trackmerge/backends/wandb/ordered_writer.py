@@ -132,7 +132,7 @@ class OrderedWriter(WandbWriter):
             numbered += [row] * turn.explicit
         if channel.counter_of(self.run) > counter:
             displaced += numbered
-        if displaced := [row for row in displaced if row.values or row.call]:
+        if displaced := [row for row in displaced if _has_users(row)]:
             self._say_displaced()
         return [*displaced, *added]
 

@@ -40,6 +40,7 @@ class _OpenRow(msgspec.Struct):
     time: float
     step: int  # The user's.
     timed_step: int | None = None  # The same, unless W&B's counter has chosen it.
+    stamp: float | None = None  # A time that the user has given it.
     explicit: bool = False
     pinned: bool = False  # A call of the user's own has given its step.
     names: set[str] = set()  # Of the calls that are in their place here.
@@ -61,6 +62,7 @@ class History(msgspec.Struct):
     highest: int | None = None  # Of the steps that this attempt has given.
     loose: list[Entry] = []  # Uncommitted, with no step.
     held: list[Entry] = []
+    gone_back: set[str] = set()  # The keys that have been held since the count last moved.
     axes: dict[str, str] = {}  # Of each key that has been out of its place.
     parts: list[Part] = []
 
@@ -95,12 +97,12 @@ class History(msgspec.Struct):
         if step is not None and step > self.count:
             self._close()
             self._spill(below=step)
-            self.count = step
+            self.count, self.gone_back = step, set()
         self._put_loose()
         self._put(entry)
         if call.commits:
             self._close()
-            self.count += 1
+            self.count, self.gone_back = self.count + 1, set()
 
     def add_correction(self, point: Point) -> None:
         """A row cannot be amended. Without a companion run, the new value stands beside the old under another name."""
@@ -139,7 +141,9 @@ class History(msgspec.Struct):
         """Notes the step that a call gives. If W&B would discard the call, it deals with that and says no."""
         goes_back, is_first = self.highest is not None and step < self.highest, self.highest is None
         self.highest = self.highest if goes_back else step
-        if step >= self.count:
+        # With `step=batch_idx` each epoch ends at the open row, where it would replace the first epoch's values.
+        comes_round = step == self.count and bool(self.gone_back) and self.gone_back.issuperset(entry.names)
+        if step >= self.count and not comes_round:
             return True
         is_replay = not goes_back and 0 <= step < self.order.first
         if is_replay and self.order.has_companion and self.order.next_step is None:
@@ -152,6 +156,7 @@ class History(msgspec.Struct):
             return True
         elif entry.names:
             self.held.append(entry)
+            self.gone_back.update(entry.names)
         return False
 
     def _put_loose(self) -> None:
@@ -164,7 +169,7 @@ class History(msgspec.Struct):
         if call.places and not names:  # Its points go with a later call.
             return
         row = self.row or self._open(self.count, call.time)
-        row.time = call.stamp or call.time
+        row.time, row.stamp = call.time, call.stamp
         row.explicit |= call.step is not None
         row.pinned |= call.step is not None and call.kind == "log"
         axes: dict[str, float] = {}
@@ -241,7 +246,7 @@ class History(msgspec.Struct):
 
     def _make_row(self) -> None:
         first = self.held[0].call
-        self._open(first.step or 0, first.stamp or first.time, self.free)
+        self._open(first.step or 0, first.time, self.free)
         self.shifted |= self.free >= max(self.count, self.highest or 0)
         self._close()
 
@@ -282,7 +287,7 @@ class History(msgspec.Struct):
         if not (last and is_open) or (call and (last.row.call or last.points)):
             self.parts.append(last := Part(SeriesRow(row.step, row.time, {}, {}, Turn(row.number)), []))
         assert last.row.turn is not None
-        last.row.step, last.row.time, last.row.turn.explicit = row.step, row.time, row.explicit
+        last.row.step, last.row.time, last.row.turn.explicit = row.step, row.stamp or row.time, row.explicit
         last.row.call = call or last.row.call
         return last
 
