@@ -42,15 +42,15 @@ def test_spawn_and_fsdp2_with_an_mlflow_run(bare, job):
     compare(bare.with_mlflow(), job.with_mlflow(), command)
     assert_every_rank_is_charted(job)
     before, (after, children) = bare.mlflow(), runs.family(job.mlflow_runs())
-    assert {key: after.history(key) for key in after.keys} == {
+    figures = {key for key in after.keys if key.startswith("trackmerge/")}
+    assert {"trackmerge/goodput", "trackmerge/step_ms"} <= figures
+    assert {key: after.history(key) for key in after.keys - figures} == {
         key: before.history(key) for key in before.keys
     }
+    assert "Charts of all ranks" in after.data.tags.pop("mlflow.note.content")
     assert (after.data.tags, after.info.status) == (before.data.tags, before.info.status)
-    assert after.client.list_artifacts(after.id) == []
+    assert [each.path for each in after.client.list_artifacts(after.id)] == ["trackmerge"]
     assert [len(children[f"rank {rank}"].values("backward_loss")) for rank in range(2)] == [6, 6]
-    home = children["all ranks"]
-    assert "Charts of all ranks" in home.data.tags["mlflow.note.content"]
-    assert [each.path for each in home.client.list_artifacts(home.id)] == ["trackmerge"]
 
 
 def test_a_script_that_calls_wrap_gets_only_that(bare, job):

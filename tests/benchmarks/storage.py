@@ -1,8 +1,7 @@
 """What a job adds to each tracker and to the journal in a day, and what that does to MLflow's `log_model`.
 
-The job has 8 GPUs and logs 20 keys at one step a second, with its phases timed and default settings. W&B gets a whole
-day of it. The other sizes on disk are scaled up from two minutes, and MLflow's counts come from the real thinner,
-driven through two whole days.
+The job has 8 GPUs and logs 20 keys at one step a second, with its phases timed and default settings. The counts come
+from the real thinner, driven through whole days. Sizes on disk are scaled up from a sample of what it lets through.
 """
 
 import argparse
@@ -28,7 +27,7 @@ from trackmerge.backends.writer import step_or_sample_number
 from trackmerge.model import keys
 from trackmerge.model.manifest import Volume
 from trackmerge.model.records import Points, Record, Seat
-from trackmerge.model.run_calls import Horizon, Order
+from trackmerge.model.run_calls import Order
 from trackmerge.probes import stat
 from trackmerge.probes.nvidia import fields
 from trackmerge.publish.router import Router
@@ -43,6 +42,7 @@ STATS = [
 ]
 HOST = [stat(f"host/stat_{index}", adds_up=True) for index in range(7)]
 WARM_UP, MEASURED, SECONDS_PER_RECORD = 240, 120, 10
+WRITTEN_TO_WANDB = 11  # One record in so many.
 # MLflow's own monitor, for 8 GPUs: 8 host values and 5 for each card, every 10 s.
 MONITORED, MONITOR_INTERVAL = 8 + 5 * RANKS, 10
 
@@ -116,24 +116,28 @@ def size_in_mlflow(rows, folder):
 
 
 def wandb_figures(manifest, seconds, folder):
-    """Writes a whole day to a real offline run, and the same calls to its unwrapped twin."""
+    """Routes a whole day. An even sample of its rows goes to a real offline run, and to its unwrapped twin."""
+    steps, written = 0, []
     with inside.open_wandb(dir=folder) as run:
         address = WandbHandle(run, manifest.config).address
         address.order = Order(has_calls=False)
         router, writer = Router(manifest, address), OrderedWriter(address, EPOCH, None, run=run)
         router.state.seats = {rank: Seat(0, rank) for rank in range(RANKS)}
         for now, record in itertools.takewhile(lambda each: each[0] < DAY, records_of(seconds)):
-            record.horizon = Horizon(complete=now + SECONDS_PER_RECORD >= DAY)
-            writer.write(router.rows(record))
-        steps = run.step + 1
+            rows = router.rows(record)
+            committed = [row.step for row in rows if row.turn and row.turn.commit]
+            steps += len(committed)
+            if now // SECONDS_PER_RECORD % WRITTEN_TO_WANDB == 0:
+                writer.write(rows)
+                written += committed
     with inside.open_wandb(dir=folder) as twin:
-        for step in range(steps):
+        for step in written:
             twin.log({f"train/k{index}": random.random() for index in range(KEYS)}, step=step)
     wrapped, plain = (next(folder.rglob(f"run-{each.id}.wandb")).stat().st_size / 1e9 for each in (run, twin))
     return {
-        "wandb_steps_first_day": steps,
-        "wandb_added_gb_first_day": round(wrapped - plain, 2),
-        "wandb_users_gb_a_day": round(plain, 2),
+        "wandb_rows_first_day": steps,
+        "wandb_added_gb_first_day": round((wrapped - plain) * WRITTEN_TO_WANDB, 2),
+        "wandb_users_gb_a_day": round(plain * WRITTEN_TO_WANDB, 2),
     }
 
 
