@@ -153,3 +153,20 @@ def test_a_run_that_is_wrapped_again_keeps_its_order(job):
     assert [(row["_step"], row["loss"], row["own"]) for row in job.wandb().rows] == [
         (s,) * 3 for s in range(6)
     ]
+
+
+def test_beside_rows_from_tensorboard_merged_values_stay_in_the_run_on_their_steps(job):
+    def program(rank):
+        from torch.utils.tensorboard import SummaryWriter
+
+        run = inside.open_wandb(sync_tensorboard=True)
+        with trackmerge.wrap(run) as tracker, SummaryWriter("board") as board:
+            for step in range(5):
+                tracker.log({"loss": step}, step=step)
+                for part in range(3):
+                    board.add_scalar("own", step, 3 * step + part)
+        run.finish()
+
+    job.run(program)
+    run = job.wandb()
+    assert (run.history("loss"), len(run.values("own")), len(run.ids)) == ([(s, s) for s in range(5)], 15, 1)

@@ -38,7 +38,7 @@ def test_a_merged_call_and_a_direct_one_share_their_row_and_we_add_none(start):
             rank.sample({UTILIZATION: 90.0})
         job.advance(0.2, interval=0.2)
         job.deliver()
-    assert job.queue.unwritten()[0].call.step > 30, "rows are written while the job runs"
+    assert job.queue.written > 60, "rows are written while the job runs"
     run, companion = job.finish()
     assert [(row["_step"], row["loss"], row["lr"]) for row in run.rows] == [
         (s, s + 3.5, s / 100) for s in range(50)
@@ -124,11 +124,26 @@ def test_a_key_with_more_values_than_there_are_rows_gets_further_rows(start):
             job.wandb.log({"lr": epoch}, step=batch)
             job.advance(1)
     job.deliver()
-    assert job.queue.unwritten()[0].call.serial > 750, "they do not wait for the job's end"
+    assert job.queue.written > 750, "they do not wait for the job's end"
     run, _ = job.finish()
     expected = [(batch, epoch + 0.5, epoch) for epoch in range(4) for batch in range(100)]
     assert [(row["trackmerge/step"], row["loss"], row["lr"]) for row in run.rows] == expected
     assert run.axes["loss"] == run.axes["lr"] == run.axes["ranks/loss/max"] == "trackmerge/step"
+
+
+def test_one_value_that_fits_no_row_does_not_wait_for_the_end(start):
+    job = start()
+    for step in range(300):
+        job.log({"loss": step}, step)
+        job.wandb.log({"lr": step}, step=step)
+        if step == 10:  # The second picture takes the row of step 11.
+            job.wandb.log({"picture": 1}), job.wandb.log({"picture": 2})
+        job.advance(1)
+    job.deliver()
+    assert job.queue.written > 550
+    run, _ = job.finish()
+    assert sorted(run.history("lr")) == [(step, step) for step in range(300)]
+    assert sorted(run.history("loss")) == [(step, step + 0.5) for step in range(300)]
 
 
 def test_a_key_that_stays_at_one_step_holds_up_no_other(start):
@@ -138,7 +153,7 @@ def test_a_key_that_stays_at_one_step_holds_up_no_other(start):
         job.log({"mean of the epoch": step}, 0)
         job.advance(1)
     job.deliver()
-    assert job.queue.unwritten()[0].call.step > 360
+    assert job.queue.written > 720
     run, _ = job.finish()
     assert (numbers(run), run.history("mean of the epoch")) == (list(range(400)), [(0, 200)])
 

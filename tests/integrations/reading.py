@@ -18,3 +18,12 @@ def read_csv(path):
             for key, text in row.items():
                 run.points[key] += [(step, float(text), None)] if text else []
     return run
+
+
+def assert_same_rows(found, only_wrapped):
+    """Each row of the two W&B runs has the same `_step` and keys, apart from those that only the tracker logs."""
+    plain, wrapped = (
+        [(row["_step"], theirs(run) & row.keys() - only_wrapped) for row in run.rows]
+        for run in (found["plain"]["wandb"], found["wrapped"]["wandb"])
+    )
+    assert plain and [row for row in wrapped if row[1] - {"train/global_step"}] == plain

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import trackmerge
-from tests.integrations.reading import theirs
+from tests.integrations.reading import assert_same_rows, theirs
 from tests.integrations.starting import run_forked
 from tests.support import inside, runs
 
@@ -140,3 +140,7 @@ def test_no_rank_waits_at_exit_for_trackers_that_were_never_started(job):
     run_forked(job, "accelerate", program)
     assert "score" in job.command("export")[1]
     assert job.warnings() == []
+
+
+def test_wandb_has_the_rows_of_its_unwrapped_twin(found):
+    assert_same_rows(found, {"early", "last"})

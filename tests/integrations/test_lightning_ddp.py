@@ -5,7 +5,7 @@ import os
 import pytest
 
 import trackmerge
-from tests.integrations.reading import read_csv, theirs
+from tests.integrations.reading import assert_same_rows, read_csv, theirs
 from tests.support import inside, runs
 
 
@@ -155,3 +155,7 @@ def test_subclass_gets_merged_values_through_its_own_log_metrics(found):
 def test_calls_between_and_after_stages_arrive(found):
     run = found["wrapped"]["csv"]
     assert (run.values("between"), run.values("alone")) == ([0.5], [7])
+
+
+def test_wandb_has_the_rows_of_its_unwrapped_twin(found):
+    assert_same_rows(found, {"memory_1"})

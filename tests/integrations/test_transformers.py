@@ -5,7 +5,7 @@ import os
 import pytest
 
 import trackmerge
-from tests.integrations.reading import theirs
+from tests.integrations.reading import assert_same_rows, theirs
 from tests.integrations.starting import TRANSFORMERS, run_forked
 from tests.support import inside, runs
 from tests.support.report_page import exported
@@ -178,3 +178,7 @@ def test_system_stats_and_phases_are_added(found):
     assert "system/process/memory_gib/rank_1" in run.keys
     assert sorted(step for step, _ in run.history("ranks/time/backward_ms/rank_1")) == [1, 2, 3, 4]
     assert run.info.status == "FINISHED"
+
+
+def test_wandb_has_the_rows_of_its_unwrapped_twin(found):
+    assert_same_rows(found, {"afterwards"})

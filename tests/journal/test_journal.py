@@ -169,3 +169,14 @@ def test_a_damaged_journal_opens_up_to_the_damage_and_says_so(
     assert "damaged" in caplog.text or not flip
     if name == "records":  # The frames are still there, and make up for it.
         assert sorted(curve(attempt)) == [(step, step + 0.5) for step in range(6)]
+
+
+def test_the_sample_with_calls_gives_a_wandb_run_its_rows(job):
+    """Two ranks logged loss = step + rank, and rank 0 also called wandb.log. The hub was killed before it wrote."""
+    shutil.copytree(SAMPLES / "v3-calls", job.folder / "run")
+    job.command("sync", "run")
+    run = job.wandb()
+    assert [(row["_step"], row["loss"], row["note"]) for row in run.rows] == [
+        (s, s + 0.5, f"at {s}") for s in range(6)
+    ]
+    assert run.system.values("gpu.3.gpu/l:node_0") == [21] * 6

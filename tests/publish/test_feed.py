@@ -12,11 +12,13 @@ from hypothesis import strategies as st
 from tests.support.simulation import Simulation
 from trackmerge.model import keys
 from trackmerge.model.manifest import Address, Volume
+from trackmerge.model.run_calls import CallQueue, Order, Queued, RunCall
 from trackmerge.probes import stat
 from trackmerge.publish import feed, thinner
 from trackmerge.publish.feed import HUB, SYNC, Feed
 
 SINK = Address("mlflow", "MLflow", "run", volume=Volume(quota=6_000))
+ORDERED = Address("wandb", "W&B", "run", volume=Volume(has_system_metrics=True), order=Order())
 
 
 @pytest.fixture(scope="module")
@@ -26,11 +28,17 @@ def journals(tmp_path_factory):
     @functools.cache
     def make(number):
         dice = random.Random(number)
-        job = Simulation(tmp_path_factory.mktemp("feed"), 3, max_values_per_minute=1_500, stall_timeout=3)
+        sinks = [ORDERED] * (number == 3)
+        job = Simulation(
+            tmp_path_factory.mktemp("feed"), 3, sinks=sinks, max_values_per_minute=1_500, stall_timeout=3
+        )
+        if sinks:
+            queue_calls(job.ranks[0])
         steps = [0] * 3
         for turn in range(80):
             awake = [rank for rank in job.ranks if rank.number < 2 or turn % 40 < 25]
             for rank in awake:
+                rank.recorder.record_times({keys.phase_key("step"): dice.random()}, 4 * turn, None)
                 for step in range(steps[rank.number], 4 * turn):
                     spike = dice.choice([math.nan, 1e3]) if dice.random() < 0.01 else 0
                     rank.log(
@@ -49,16 +57,29 @@ def journals(tmp_path_factory):
         yield make
 
 
+def queue_calls(rank):
+    """Each log of rank 0 takes its turn, and a direct call follows it."""
+    rank.context.call_queues.append(queue := CallQueue(0, lambda: None))
+
+    def note(call):
+        call.queued = (Queued(RunCall("tracker", call.time, call.step, at=call.step), 0, ready=False),)
+        queue.put(call.queued[0])
+        own = RunCall("log", call.time, call.step, at=call.step, payload=b"opaque", names=("own",))
+        queue.put(Queued(own, 0, ready=True))
+
+    rank.recorder.listen(note)
+
+
 def new_feed(job, read, saver=HUB):
-    return Feed(read, job.attempt, job.manifest, 0, SINK, saver)
+    return Feed(read, job.attempt, job.manifest, 0, next(iter(job.manifest.sinks), SINK), saver)
 
 
 def values_of(page):
-    return [
-        (name, row.step, row.time, repr(value))
-        for row in map(keys.named, page.rows)
-        for name, value in row.values.items()
-    ]
+    values = []
+    for row in page.rows:
+        values += [(name, row.step, row.time, repr(value)) for name, value in keys.named(row).values.items()]
+        values += [("turn", row.step, row.time, repr((row.turn, row.axes, row.call)))] * bool(row.turn)
+    return values
 
 
 def read_through(job, read):
@@ -85,8 +106,8 @@ def test_the_jobs_are_thinned_and_corrected_and_memory_gives_what_the_files_do(j
 
 
 @seed(2026)
-@settings(max_examples=12, deadline=None, database=None)
-@given(st.integers(0, 2), st.integers(0, 10**6))
+@settings(max_examples=16, deadline=None, database=None)
+@given(st.integers(0, 3), st.integers(0, 10**6))
 def test_a_sink_gets_the_same_however_the_reading_is_batched_interrupted_or_repeated(
     journals, number, chance
 ):

@@ -86,7 +86,7 @@ class Queued(msgspec.Struct, gc=False):
 
 
 class CallQueue:
-    """The calls for one sink. Each is kept until the hub has written it, so that rank 0 can step in for the hub.
+    """The calls for one sink. The user's own are kept until the hub has written them, so that rank 0 can step in.
 
     Any thread may `put`, and the sender's thread takes. `on_bypass` is called when rank 0 does step in.
     """
@@ -94,20 +94,23 @@ class CallQueue:
     def __init__(self, sink: int, on_bypass: Callable[[], None]) -> None:
         self.on_bypass = on_bypass
         self.closed = False
+        self.written = 0  # The serial of the last call that the hub has written.
         self._sink, self._serial = sink, 0
         self._untaken: deque[Queued] = deque()
         self._taken: deque[Queued] = deque()
-        self._added_bytes = self._confirmed_bytes = 0
+        self._added_bytes = self._freed_bytes = (
+            0  # The former is counted by whoever puts, the latter under the lock.
+        )
         self._has_huge_call = False
         self._lock = threading.Lock()
 
     @property
     def has_unwritten(self) -> bool:
-        return bool(self._untaken or self._taken)
+        return not self.closed and bool(self._untaken or self.written < self._serial)
 
     @property
     def overfull(self) -> bool:
-        return self._has_huge_call or self._added_bytes - self._confirmed_bytes > _MAX_WAITING_BYTES
+        return self._has_huge_call or self._added_bytes - self._freed_bytes > _MAX_WAITING_BYTES
 
     @property
     def has_ready(self) -> bool:
@@ -131,10 +134,14 @@ class CallQueue:
         size = 0
         with self._lock:
             while size < _FRAME_BYTES and self._may_take(force=force):
-                self._taken.append(queued := self._untaken.popleft())
+                queued = self._untaken.popleft()
                 self._serial += 1
                 call = queued.call
                 call.sink, call.serial = self._sink, self._serial
+                if call.payload:
+                    self._taken.append(queued)
+                else:
+                    self._freed_bytes += _CALL_BYTES
                 size += _CALL_BYTES + len(call.payload) + sum(map(len, call.names))
                 size += sum(sum(map(len, place.names)) for place in call.places)
                 calls.append(call)
@@ -143,8 +150,9 @@ class CallQueue:
     def confirm(self, serial: int) -> None:
         """The hub has written the calls up to this one."""
         with self._lock:
+            self.written = max(self.written, serial)
             while self._taken and self._taken[0].call.serial <= serial:
-                self._confirmed_bytes += _CALL_BYTES + len(self._taken.popleft().call.payload)
+                self._freed_bytes += _CALL_BYTES + len(self._taken.popleft().call.payload)
 
     def unwritten(self) -> list[Queued]:
         with self._lock:

@@ -34,6 +34,8 @@ class WandbHandle(RunHandle):
     """It is its own `CallFollower`. A framework that gives no `step=` has an `axis` on which it logs its steps."""
 
     def __init__(self, run: Any, config: Config, *, axis: str = "") -> None:
+        if run.settings.mode == "shared" or run.settings.sync_tensorboard:
+            axis = axis or keys.STEP_AXIS  # W&B ignores `step=` in such a run.
         super().__init__(run, address_of(run, config, axis))
         self.follower = self
         self._key, self._axis = run.settings.api_key, axis

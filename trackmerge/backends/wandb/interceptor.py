@@ -106,13 +106,14 @@ class Interceptor:
     def end(self, queue: CallQueue) -> None:
         """Sends the user's own calls that the hub has not written. Calls that come meanwhile follow them."""
         counter = None
+        if queue.has_unwritten:
+            queue.on_bypass()
         while queue is self._queue:
             with _at_most(self._lock):
                 if not (left := queue.withdraw()):
                     self._queue, self._drain = None, lambda: None
                     return
             if counter is None:
-                queue.on_bypass()
                 with self.unobserved():
                     order = read_order(self._run, self._axis)
                 counter = order.first if order.next_step is None else order.next_step
@@ -162,7 +163,7 @@ class Interceptor:
         )
         with self._lock:
             if (queue := self._queue) is None or (queued := self.put(queue, own)) is None:
-                self._counter += 1
+                self._counter += 1  # It tells `begin` that the run has moved.
                 return False
             if own.kind == "log" and not self._axis:
                 own.at = queued.row if own.step is None else own.step
@@ -184,12 +185,12 @@ class Interceptor:
 
     def _read_summary(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """No read waits for the queue, so the user's own calls that are in it are applied to what is read."""
-        with self._lock:
-            queue, counter = self._queue, self._counter
-            waiting = queue.unwritten() if queue and self._step() is not None else []
+        queue, counter = self._queue, self._step()
+        if queue is None or counter is None:
+            return read()
         done = [
             each.call.payload
-            for each in waiting
+            for each in queue.unwritten()
             if each.call.payload and (each.call.kind == "other" or each.row < counter)
         ]
         return summary.amended(read(), map(channel.decode, done), self.definitions)

@@ -201,8 +201,10 @@ class OrderedWriter(WandbWriter):
 
     def _define_theirs(self, name: str) -> None:
         """The user's keys are left to their own definitions, unless their steps are not their rows' numbers."""
-        if name in self._bindings and not (theirs := self._theirs.of(name)).axis:
-            self._define(name, msgspec.structs.replace(theirs, axis=self._bindings[name]))
+        has_no_steps = self.address.order is not None and self.address.order.axis == keys.STEP_AXIS
+        axis = self._bindings.get(name) or keys.STEP_AXIS * has_no_steps
+        if axis and not (theirs := self._theirs.of(name)).axis:
+            self._define(name, msgspec.structs.replace(theirs, axis=axis))
 
     def _split_off_ours(self, row: SeriesRow, added: list[SeriesRow]) -> SeriesRow:
         """Returns the user's part. Ours joins `added`, with the latest values of the user's axes."""

@@ -62,6 +62,7 @@ class History(msgspec.Struct):
     highest: int | None = None  # Of the steps that this attempt has given.
     loose: list[Entry] = []  # Uncommitted, with no step.
     held: list[Entry] = []
+    passed_over: bool = False  # The last row had no room for some held call.
     gone_back: set[str] = set()  # The keys that have been held since the count last moved.
     axes: dict[str, str] = {}  # Of each key that has been out of its place.
     parts: list[Part] = []
@@ -125,6 +126,10 @@ class History(msgspec.Struct):
             if (overdue or self.free > self.count or len(self.held) >= _MAX_HELD) and self._is_crowded():
                 self._close()
                 self._spill()
+            elif overdue and self.held and self.passed_over:  # Every row has its key.
+                self._close()
+                while self.held and now - self.held[0].call.time > _LONGEST_HOLD:
+                    self._make_row()
         self.riders.shrink(min(now, self.row.time) if self.row else now)
 
     def complete(self) -> None:
@@ -233,7 +238,7 @@ class History(msgspec.Struct):
             row.axes.update(dict.fromkeys(bindings.values(), step))
             points = [_aside(point) if point.key.name in taken else point for point in entry.points]
             self._emit(row, Entry(entry.call, points), row.axes, bindings, sorted(taken))
-        self.held = left
+        self.held, self.passed_over = left, bool(left)
 
     def _is_crowded(self) -> bool:
         """Whether some key has several values waiting."""
