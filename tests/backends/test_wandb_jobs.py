@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import time
 
 import pytest
@@ -103,6 +104,8 @@ def killed(rank):
     for step in range(2_000):
         tracker.log({"loss": step}, step=step)
         run.log({"own": step}, step=step)
+    run.log({"page": sys.modules["wandb"].Html("<p>last</p>")}, step=step)
+    time.sleep(1)  # A kill may cost the last half second.
     inside.until(lambda: run.summary.get("loss", 0) > 1_900)
     os.kill(os.getpid(), 9)
 
@@ -112,6 +115,60 @@ def test_after_a_kill_every_row_is_there_once(job):
     assert [(row["_step"], row["loss"], row["own"]) for row in job.wandb().rows] == [
         (s,) * 3 for s in range(2_000)
     ]
+    last = max(job.folder.glob("wandb/offline-run-*"))
+    name = job.wandb().values("page.path")[0]
+    assert "last" in (last / "files" / name).read_text()
+    assert name in {file.path for record in runs.read_wandb(last).records for file in record.files.files}
+
+
+def exiting(rank, when):
+    import atexit
+
+    def signal_myself():
+        os.kill(os.getpid(), 15)
+
+    run = inside.open_wandb()
+    atexit.register(signal_myself) if when == "after closing" else None
+    tracker = trackmerge.wrap(run)
+    for step in range(60):
+        tracker.log({"loss": step}, step=step)
+    if when == "while closing":
+        from trackmerge.tracker.supervisor import HubSupervisor
+
+        close = HubSupervisor.close
+        HubSupervisor.close = lambda *arguments: (signal_myself(), close(*arguments))[1]
+    sys.exit(3)
+
+
+@pytest.mark.parametrize("when", ["while closing", "after closing"])
+def test_a_launchers_sigterm_during_the_exit_costs_no_row(job, when):
+    with ResumingServer() as server:
+        assert job.run(exiting, env=server.env, check=False, when=when) == [3]
+    assert (server.run().values("loss"), server.exit_codes) == (list(range(60)), [3])
+
+
+def test_a_subclass_of_lightnings_logger_keeps_its_steps(job):
+    def program(rank, gives_step):
+        from lightning.pytorch.loggers import WandbLogger
+
+        class Own(WandbLogger):
+            def log_metrics(self, metrics, step=None):
+                self.experiment.log(metrics, step=step) if gives_step else super().log_metrics(metrics, step)
+
+        logger = trackmerge.wrap(Own(project="tests", id=str(gives_step)), sample_interval=0.05)
+        for step in (9, 19, 29):
+            with logger.tracker.timed("work"):
+                time.sleep(0.2)
+            logger.log_metrics({"loss": step}, step)
+            None if gives_step else logger.log_text("samples", ["a"], [["b"]])
+        logger.finalize("success")
+        logger.experiment.finish()
+
+    for gives_step in (False, True):
+        job.run(program, gives_step=gives_step)
+    plain, stepped = (runs.read_wandb(job.folder, name) for name in ("False", "True"))
+    assert [row["trainer/global_step"] for row in plain.rows] == [9, 9, 19, 19, 29, 29]
+    assert [(row["_step"], row["loss"]) for row in stepped.rows] == [(9, 9), (19, 19), (29, 29)]
 
 
 def unknown_release(rank, name):

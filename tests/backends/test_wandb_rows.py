@@ -261,3 +261,12 @@ def test_a_new_hub_gives_the_same_rows(start):
         job.crash_hub() if step % 7 == 3 else None
     run, _ = job.finish()
     assert [(row["loss"], row["text"]) for row in run.rows] == [(step + 0.5, str(step)) for step in range(30)]
+
+
+def test_uncommitted_values_keep_their_steps_when_a_direct_call_comes_between(start):
+    job = start()
+    for step in range(6):
+        job.wandb.log({"lr": step}, commit=False)
+        job.wandb.log({"note": 1}, step=step) if step == 2 else None
+        job.log({"loss": step}, step)
+    assert job.finish()[0].history("lr") == [(step, step) for step in range(6)]

@@ -90,6 +90,7 @@ class Relay(RunHandle):
             direct: Writer | None = self.follower.writer_through(locked_write)
         else:
             direct = beneath.local_writer() if beneath else None
+        self.has_exit_hook = beneath is not None and beneath.has_exit_hook
         address.volume = beneath.address.volume if beneath else None
         super().__init__(owner, address, _LoggerWriter(address, locked_write, save, lock, interval, direct))
 

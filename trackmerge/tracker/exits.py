@@ -25,6 +25,7 @@ from trackmerge.tracker.sigterm import Effect, SigtermWatcher
 
 SIGNAL_FLUSH = 5.0  # The user's own handler has a checkpoint to save, so it is not kept waiting for long.
 _GRACE = 2.0
+_FOR_EXIT_HOOKS = 20.0
 
 
 class Hooks(NamedTuple):
@@ -40,6 +41,7 @@ _open: list[Hooks] = []
 _signalled: list[Hooks] = []  # Those of them that were open when a SIGTERM came.
 _finalizing: set[int] = set()  # The processes in which our multiprocessing finalizer is registered.
 _watcher: SigtermWatcher | None = None
+_lets_exit_finish = False
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
@@ -97,12 +99,23 @@ def watch_signals() -> None:
             _watcher = SigtermWatcher(_on_sigterm)
 
 
+def let_exit_finish() -> None:
+    """Call it at exit, if a tracker's library stores its last rows in an exit hook that is still to run.
+
+    A launcher sends SIGTERM when another rank has exited with an error, which is often just now. The process is ending
+    anyway, so the signal waits for that.
+    """
+    global _lets_exit_finish
+    _lets_exit_finish = True
+    sigterm.keep_closing()
+
+
 def remove(tracker: Hooks) -> None:
     global _watcher
     for trackers in (_open, _signalled):
         if tracker in trackers:
             trackers.remove(tracker)
-    if not _open and _watcher and not _watcher.dying and _watcher.uninstall():
+    if not _open and _watcher and not (_watcher.dying or _lets_exit_finish) and _watcher.uninstall():
         _watcher = None
 
 
@@ -142,6 +155,8 @@ def _on_sigterm(effect: Effect) -> None:
             workers.append((worker, time.monotonic() + timeout + _GRACE))
     for worker, deadline in workers:
         worker.join(max(deadline - time.monotonic(), 0))
+    if fatal and _lets_exit_finish:
+        time.sleep(_FOR_EXIT_HOOKS)
 
 
 def _in_forked_child() -> None:

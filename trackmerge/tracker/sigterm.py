@@ -9,7 +9,7 @@ import os
 import select
 import signal
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 from trackmerge.wire import resources
 
 _HANDLER_RUNS = 0  # In the pipe, where every other byte is the number of a signal.
-_closing_threads: set[int] = set()
+_closing_threads: Counter[int] = Counter()
 
 
 class Effect(enum.Enum):
@@ -31,11 +31,16 @@ class Effect(enum.Enum):
 @contextlib.contextmanager
 def closing() -> Iterator[None]:
     """While this thread closes a tracker, a signal handler that interrupts it must not wait for that."""
-    _closing_threads.add(threading.get_ident())
+    keep_closing()
     try:
         yield
     finally:
-        _closing_threads.discard(threading.get_ident())
+        _closing_threads[threading.get_ident()] -= 1
+
+
+def keep_closing() -> None:
+    """Like `closing`, for the rest of this thread's life."""
+    _closing_threads[threading.get_ident()] += 1
 
 
 def forget_threads() -> None:
@@ -91,7 +96,7 @@ class SigtermWatcher:
         self.dying |= self._effect() is Effect.FATAL
         if done := self._tell_thread():
             # If this very thread was closing, it must get on with that, and the watcher waits for it.
-            if threading.get_ident() not in _closing_threads:
+            if _closing_threads[threading.get_ident()] <= 0:
                 done.wait()
         elif self.dying:
             _die()

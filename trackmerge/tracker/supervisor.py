@@ -158,6 +158,8 @@ class HubSupervisor:
 
     def release(self, outcome: Outcome, progress: Progress, at_exit: bool) -> None:
         for number, handle in enumerate(self.opened.handles):
+            if at_exit and handle.has_exit_hook:
+                exits.let_exit_finish()
             try:
                 handle.release(Ending(outcome, number in progress.ended, at_exit, exits.dying()))
             except Exception as error:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import msgspec
 
-from trackmerge.backends.wandb.channel import Channel
 from trackmerge.backends.wandb.writer import WandbWriter
 from trackmerge.model import keys
 from trackmerge.model.records import SeriesRow
@@ -24,7 +23,7 @@ class AxisWriter(WandbWriter):
                 with self._defining:
                     for name in row.call.names:
                         self._define_theirs(name)
-                Channel(self.run).send(row.call.payload)
+                self._send_call(row.call)
             if row.seats is None:
                 self.run.log(self._encode(row))
         # `log` only queues. Once this round trip is back, W&B's own service has the rows.

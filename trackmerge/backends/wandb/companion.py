@@ -31,6 +31,7 @@ class Companion(AxisWriter):
     def __init__(self, address: Address, started: float, *, resume: bool) -> None:
         super().__init__(address, started, resume=resume)
         self._id = f"{address.run[:58]}-ranks"
+        self._has_own_folder = True
         self._passed_over, self._refused, self._once = 0, False, Once()
         # W&B reads these once, when this process first opens any run.
         for name in (*OF_THE_JOB, *[private.SERVICE] * resume):

@@ -33,6 +33,8 @@ _once = Once()
 class WandbHandle(RunHandle):
     """It is its own `CallFollower`. A framework that gives no `step=` has an `axis` on which it logs its steps."""
 
+    has_exit_hook = True
+
     def __init__(self, run: Any, config: Config, *, axis: str = "") -> None:
         if run.settings.mode == "shared" or run.settings.sync_tensorboard:
             axis = axis or keys.STEP_AXIS  # W&B ignores `step=` in such a run.
@@ -61,10 +63,7 @@ class WandbHandle(RunHandle):
     def begin_queueing(self, queue: CallQueue, drain: Callable[[], None]) -> Order:
         if self._calls:
             self._queue, order = queue, self._calls.begin(queue, self._axis, drain)
-            if self.address.options["offline"]:
-                self.address.options["file"] = str(
-                    self._calls.channel.file(self.address.options["folder"]) or ""
-                )
+            self.address.options["file"] = str(self._calls.channel.file(self.address.options["folder"]) or "")
         else:
             order = msgspec.structs.replace(read_order(self.wrapped, self._axis), has_calls=False)
         self.address.order = msgspec.structs.replace(order, has_companion=not self._is_relayed)
@@ -96,7 +95,12 @@ class WandbHandle(RunHandle):
         def through(values: dict[str, float], step: int) -> object:
             if (calls := self._calls) is None:
                 return log(values, step)
-            with calls.catching(lambda call, payload: calls.channel.send(payload)):
+
+            def add_to_row(call: channel.Log, payload: bytes) -> None:
+                is_ahead = call.step is not None and call.step > channel.counter_of(self.wrapped)
+                calls.channel.send(payload, call.step if is_ahead else None)
+
+            with calls.catching(add_to_row):
                 return log(values, step)
 
         def guard() -> contextlib.AbstractContextManager[None]:

@@ -77,6 +77,8 @@ class OrderedWriter(WandbWriter):
 
     def expect_repeats(self, address: Address, ended: float) -> None:
         self._doubt, self._written = (address, ended), _Written()
+        for writer in (self, self._companion or self):
+            writer.media_file = address.options.get("file", "")
 
     def write(self, rows: list[SeriesRow]) -> None:
         if rows is not self._batch:
@@ -144,7 +146,7 @@ class OrderedWriter(WandbWriter):
             return counter
         if row.step is None:
             if call:
-                channel.Channel(run).send(call.payload)
+                self._send_call(call)
             return counter
         if self._open_row is not None and self._open_row < turn.number <= counter:
             run.log({}, commit=True)  # The part that would have committed it has been refused.
@@ -152,13 +154,15 @@ class OrderedWriter(WandbWriter):
         step = turn.number if turn.number > counter or (turn.explicit and turn.number == counter) else None
         self._bind(turn.bindings, row.axes)
         if call:
-            channel.Channel(run).send(call.payload, step, aside=turn.aside)
+            self._send_call(call, step, turn.aside)
         values = {self._line(series)[0]: value for series, value in row.values.items()}
         if self._through:
             stepped = {self._line(series)[0] for series in row.values if not series.key.sampled}
             if stepped:
-                run.log({}, step=step, commit=False)
+                if step is not None:
+                    run.log({}, step=step, commit=False)
                 self._through({name: values.pop(name) for name in list(values) if name in stepped}, row.step)
+                step = None  # The logger may have given a later one.
         run.log({**row.axes, **values, "_timestamp": row.time}, step=step, commit=turn.commit)
         self._open_row = None if turn.commit else turn.number
         return max(counter, turn.number) + turn.commit
@@ -168,7 +172,12 @@ class OrderedWriter(WandbWriter):
         if self._doubt is None:
             return
         address, ended = self._doubt
-        if self._resume and not counter and (file := address.options.get("file")):
+        if (
+            self._resume
+            and not counter
+            and address.options.get("offline")
+            and (file := address.options.get("file"))
+        ):
             last = earlier.last_row(Path(file))  # Offline, a run that is reopened begins a new file.
             number, time = last.get("_step", -1) + 1, last.get("_timestamp")
         else:

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import json
 import os
+import re
+import shutil
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -20,6 +25,7 @@ from trackmerge.model.findings import Finding
 from trackmerge.model.manifest import Address
 from trackmerge.model.records import Outcome, Scope, Series, SeriesRow
 from trackmerge.model.redaction import keep_secret
+from trackmerge.model.run_calls import RunCall
 
 EXIT_CODES = {"finished": 0, "failed": 1, "killed": 143}
 _RESERVED = frozenset(("", "_step", "_runtime", "_timestamp", "_wandb"))
@@ -31,6 +37,7 @@ OF_THE_JOB = (
     "WANDB_RESUME_FROM",
     "WANDB_FORK_FROM",
 )
+_MEDIA = re.compile(rb'"media/(?:[^"\\]|\\.)+"')  # A path in a call's JSON.
 _loading = threading.Lock()
 
 
@@ -51,6 +58,10 @@ class WandbWriter(Writer):
     ) -> None:
         super().__init__(address)
         self._started, self._run, self._resume, self._guard = started, run, resume, guard
+        self.media_file = address.options.get(
+            "file", ""
+        )  # Rank 0's `.wandb` file, beside which its media are.
+        self._has_own_folder = resume
         self._theirs, self._theirs_text = Definitions(), ""
         self._lines: dict[Series, tuple[str, str]] = {}  # Each one's name and axis.
         self._defined: dict[str, Definition] = {}
@@ -153,6 +164,17 @@ class WandbWriter(Writer):
         if self._defined.get(name) != definition and can_define(name):
             definition.apply(self.run, name, overwrite=True)
             self._defined[name], self._memory = definition, None
+
+    def _send_call(self, call: RunCall, step: int | None = None, aside: Container[str] = ()) -> None:
+        """Rank 0 has saved the call's media in its own folder. A run that has another folder needs a copy."""
+        theirs, ours = Path(self.media_file).parent / "files", Path(self.run.dir)
+        for name in _MEDIA.findall(call.payload) if self.media_file and self._has_own_folder else ():
+            source, copy = (folder / json.loads(name) for folder in (theirs, ours))
+            if source.is_file() and not copy.exists() and ".." not in source.parts[len(theirs.parts) :]:
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, copy)
+                self.run.save(glob.escape(str(copy)), base_path=str(ours), policy="now")
+        Channel(self.run).send(call.payload, step, aside=aside)
 
     def _send_stats(self, rows: list[SeriesRow]) -> None:
         if rows and not private.missing(self.run):

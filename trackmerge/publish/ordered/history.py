@@ -42,8 +42,8 @@ class _OpenRow(msgspec.Struct):
     timed_step: int | None = None  # The same, unless W&B's counter has chosen it.
     stamp: float | None = None  # A time that the user has given it.
     explicit: bool = False
-    pinned: bool = False  # A call of the user's own has given its step.
     names: set[str] = set()  # Of the calls that are in their place here.
+    carried: set[str] = set()  # Of the uncommitted calls that have been moved here.
     fitted: set[str] = set()  # Of the held calls.
     axes: dict[str, float] = {}  # The axes that some key in it depends on.
 
@@ -59,6 +59,7 @@ class History(msgspec.Struct):
     shifted: bool  # Some row's number has not been its step.
     riders: Riders = msgspec.field(default_factory=Riders)
     row: _OpenRow | None = None
+    position: int | None = None  # The latest step on a framework's axis.
     highest: int | None = None  # Of the steps that this attempt has given.
     loose: list[Entry] = []  # Uncommitted, with no step.
     held: list[Entry] = []
@@ -92,15 +93,20 @@ class History(msgspec.Struct):
             return
         if step is not None and not self._reach(entry, step):
             return
-        # What was left uncommitted takes the step of the next `Tracker.log`.
-        if call.kind != "tracker" or (self.row and self.row.pinned):
+        # What was left uncommitted takes the step of the next `Tracker.log`. It also moves on with any other call, if
+        # it would replace values that have moved in this way.
+        loose = {name for each in self.loose for name in each.names}
+        if call.kind != "tracker" and not (self.row and loose & self.row.carried):
             self._put_loose()
+        moves = bool(self.loose) and (call.kind == "tracker" or step is not None)
         if step is not None and step > self.count:
             self._close()
             self._spill(below=step)
             self.count, self.gone_back = step, set()
         self._put_loose()
         self._put(entry)
+        if moves and self.row:
+            self.row.carried |= loose
         if call.commits:
             self._close()
             self.count, self.gone_back = self.count + 1, set()
@@ -173,16 +179,15 @@ class History(msgspec.Struct):
         call, names = entry.call, entry.names
         if call.places and not names:  # Its points go with a later call.
             return
-        row = self.row or self._open(self.count, call.time)
+        row = self.row or self._open(self.count if self.position is None else self.position, call.time)
         row.time, row.stamp = call.time, call.stamp
         row.explicit |= call.step is not None
-        row.pinned |= call.step is not None and call.kind == "log"
         axes: dict[str, float] = {}
         has_position = call.step is not None or call.places or self.order.axis
         if has_position and (position := call.position) is not None:
             row.timed_step = position
             if self.order.axis:
-                row.step = position
+                row.step = self.position = position
                 # A call of the user's own has the axis in its payload, and a framework may leave it out.
                 if not call.payload and (call.at is not None or call.kind == "tracker"):
                     axes[self.order.axis] = position
@@ -212,7 +217,10 @@ class History(msgspec.Struct):
     def _furnish(self, row: _OpenRow, *, last: bool = False) -> None:
         """Adds what rides in the row. The last one takes the findings that came after it."""
         samples, part = self.riders.take_sampled(row.time), self._part(row)
-        part.points += [*self.riders.take_stepped(row.timed_step, row.time), *samples]
+        # A row of a framework's that lacks its axis would not show the times, so they wait for the next.
+        if row.timed_step is not None or self.position is None:
+            part.points += self.riders.take_stepped(row.timed_step, row.time)
+        part.points += samples
         part.row.values.update(self.riders.take_health(row.timed_step, float("inf") if last else row.time))
         if samples:
             seconds = max(point.slot for point in samples) / 1000 - self.started
