@@ -102,7 +102,8 @@ def wandb_run(rows, axes=None):
 
 def read_wandb(folder, run_id="*"):
     """All offline files below a folder as one run, with `records`, `ids`, `axes`, `system` and `exit_codes`."""
-    paths = sorted(Path(folder).rglob(f"run-{run_id}.wandb"))
+    # A companion comes last, since it has the corrections.
+    paths = sorted(Path(folder).rglob(f"run-{run_id}.wandb"), key=lambda p: (p.stem.endswith("-ranks"), p))
     records = [record for path in paths for record in wandb_records(path)]
     of = lambda kind: [getattr(record, kind) for record in records if record.HasField(kind)]  # noqa: E731
     axes = {
