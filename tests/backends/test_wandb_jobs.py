@@ -176,8 +176,8 @@ def unknown_release(rank, name):
 
     run = inside.open_wandb(id="mine")
     if name == "the messages":
-        type(run._interface)._publish_partial_history = lambda way, row: type(way)._publish(
-            way, way._make_request(partial_history=row)
+        type(getattr(run, "_interface", None) or run._backend.interface)._publish_partial_history = (
+            lambda way, row: type(way)._publish(way, way._make_request(partial_history=row))
         )
     else:
         delattr(wandb.sdk.wandb_run.Run, name)

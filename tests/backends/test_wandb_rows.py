@@ -6,6 +6,7 @@ import math
 import pytest
 
 from tests.support.wandb_job import WandbJob
+from trackmerge.backends.wandb import channel
 from trackmerge.model import keys
 from trackmerge.model.findings import Finding
 from trackmerge.model.records import Record
@@ -161,6 +162,8 @@ def test_a_key_that_stays_at_one_step_holds_up_no_other(start):
 def test_replayed_steps_go_to_the_companion_with_one_message(start, caplog):
     caplog.set_level("INFO")
     job = start(opening={"fork_from": "other?_step=9"})
+    if not channel.asks_service(job.wandb):
+        pytest.skip("this wandb forks only online")
     for step in range(5, 15):
         job.log({"loss": step}, step)
         job.wandb.log({"lr": step}, step=step)

@@ -117,7 +117,7 @@ def size_in_mlflow(rows, folder):
 
 def wandb_figures(manifest, seconds, folder):
     """Routes a whole day. An even sample of its rows goes to a real offline run, and to its unwrapped twin."""
-    steps, written = 0, []
+    steps, written, whole_until = 0, [], 0
     with inside.open_wandb(dir=folder) as run:
         address = WandbHandle(run, manifest.config).address
         address.order = Order(has_calls=False)
@@ -127,6 +127,8 @@ def wandb_figures(manifest, seconds, folder):
             rows = router.rows(record)
             committed = [row.step for row in rows if row.turn and row.turn.commit]
             steps += len(committed)
+            thinners = (*router.state.thinners, *router.state.system_thinners)
+            whole_until = whole_until if any(each.thinned for each in thinners) else now
             if now // SECONDS_PER_RECORD % WRITTEN_TO_WANDB == 0:
                 writer.write(rows)
                 written += committed
@@ -136,6 +138,7 @@ def wandb_figures(manifest, seconds, folder):
     wrapped, plain = (next(folder.rglob(f"run-{each.id}.wandb")).stat().st_size / 1e9 for each in (run, twin))
     return {
         "wandb_rows_first_day": steps,
+        "wandb_full_resolution_minutes": round(whole_until / 60),
         "wandb_added_gb_first_day": round((wrapped - plain) * WRITTEN_TO_WANDB, 2),
         "wandb_users_gb_a_day": round(plain * WRITTEN_TO_WANDB, 2),
     }

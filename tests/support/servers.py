@@ -92,6 +92,7 @@ class WandbServer(Server):
         self.history, self.queries, self.uploads, self.exit_codes = [], [], {}, []
         self.streamed = {}  # The latest lines of each file.
         self.operations = {"upsertBucket": self._upsert_bucket, "createRunFiles": self._create_files}
+        self.operations["ServerFeaturesQuery"] = lambda variables: {"serverInfo": {"features": []}}
         super().__init__()
         self.env = {"WANDB_MODE": "online", "WANDB_BASE_URL": self.url, "WANDB_API_KEY": "0" * 40}
 

@@ -1,5 +1,6 @@
 """A simulated job of any length that writes to a real offline W&B run, all in this process."""
 
+import sys
 import types
 from unittest import mock
 
@@ -60,4 +61,5 @@ class WandbJob(Simulation):
         self._patch.stop()
         self.writer.end("finished")
         self.wandb.finish()
+        sys.modules["wandb"].teardown()  # Older releases write the end of the file only now.
         return tuple(runs.read_wandb(self.folder, name) for name in (self.wandb.id, f"{self.wandb.id}-ranks"))

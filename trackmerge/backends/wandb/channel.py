@@ -141,12 +141,19 @@ class _Step:
         return self._own.__get__(run, kind) if step is None else step
 
 
+def asks_service(run: Any) -> bool:
+    """In older releases `run.step` counts only the calls on that one object, and so not the hub's."""
+    return hasattr(getattr(run, "_interface", None), "deliver_history_step")
+
+
 def counter_of(run: Any) -> int:
     """W&B's own counter, once its service has had all earlier calls. In its shared mode a run has none."""
     settings = run.settings
     if settings.mode == "shared":
         run.status()
         return 0
+    if not asks_service(run):
+        return int(run.summary.get("_step", -1)) + 1  # The open row may be later.
     if step := run.step:
         return int(step)
     # A run that was resumed or forked says 0 until its first call.

@@ -47,6 +47,8 @@ class Interceptor:
         self._queue: CallQueue | None = None
         self._drain: Callable[[], None] = lambda: None
         self._axis, self._counter = "", 0
+        self._straight_calls = 0
+        self._keeps_counting = False  # With no queue too, since W&B's own `run.step` would be wrong.
         self.channel.divert(self._take, self._step)
         self._try_out()
         self.channel.amend_summary(self._read_summary)
@@ -86,12 +88,13 @@ class Interceptor:
             self.end(former)
         while True:
             with self._lock:
-                counted = self._counter
+                counted = self._straight_calls
             order = read_order(self._run, axis)
             with self._lock:
-                if self._counter == counted:  # Otherwise another thread has logged meanwhile.
+                if self._straight_calls == counted:  # Otherwise another thread has logged meanwhile.
                     self._counter = order.first if order.next_step is None else order.next_step
                     self._queue, self._axis, self._drain = queue, axis, drain
+                    self._keeps_counting = not channel.asks_service(self._run)
                     return order
 
     def put(self, queue: CallQueue, call: RunCall) -> Queued | None:
@@ -115,8 +118,8 @@ class Interceptor:
                     return
             if counter is None:
                 with self.unobserved():
-                    order = read_order(self._run, self._axis)
-                counter = order.first if order.next_step is None else order.next_step
+                    counter = channel.counter_of(self._run)
+                    counter = min(counter, self._run.summary.get(keys.NEXT_STEP, counter))
             for queued in left:
                 counter = self._send_straight(queued, counter)
 
@@ -141,8 +144,8 @@ class Interceptor:
         return row
 
     def _step(self) -> int | None:
-        is_queued = self._queue is not None and not self._thread.unobserved and os.getpid() == self._pid
-        return self._counter if is_queued else None
+        counts = self._queue is not None or self._keeps_counting
+        return self._counter if counts and not self._thread.unobserved and os.getpid() == self._pid else None
 
     def _take(self, call: channel.Call, record: Any) -> bool:
         """Says whether the call has been dealt with. Otherwise it goes on to W&B."""
@@ -163,7 +166,8 @@ class Interceptor:
         )
         with self._lock:
             if (queue := self._queue) is None or (queued := self.put(queue, own)) is None:
-                self._counter += 1  # It tells `begin` that the run has moved.
+                self._straight_calls += 1
+                self._count(own)
                 return False
             if own.kind == "log" and not self._axis:
                 own.at = queued.row if own.step is None else own.step
@@ -218,7 +222,10 @@ class Interceptor:
 
 def read_order(run: Any, axis: str) -> Order:
     """Where the run stands."""
-    if not (first := channel.counter_of(run)):
+    first = channel.counter_of(run)
+    if not (channel.asks_service(run) or run.settings.mode == "shared"):
+        first = max(first, run.step)
+    if not first:
         return Order(axis)
     stored = run.summary._as_dict() if hasattr(run.summary, "_as_dict") else {}
     own = [name for name in stored if not (name.startswith("_") or keys.could_be_ours(name))]
