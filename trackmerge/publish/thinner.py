@@ -77,7 +77,10 @@ class Allowance(msgspec.Struct, frozen=True):
 
 def allowances(config: Config, volume: Volume | None) -> list[Allowance]:
     """All that apply to one sink. A value must pass each in turn."""
-    found = [Allowance("minute", config.max_values_per_minute, config.max_values_per_minute / 60, "first")]
+    # Where samples only ride in the rows, the daily allowance is enough for them.
+    ride = volume is not None and volume.has_system_metrics and "max_values_per_minute" not in config.chosen
+    limit = config.max_values_per_minute
+    found = [Allowance("minute", limit, limit / 60, "exempt" if ride else "first")]
     if volume and volume.daily and volume.has_system_metrics:
         found.append(Allowance("day", _IN_ROWS[0], _IN_ROWS[1] / DAY))
     elif volume and volume.daily:
