@@ -69,15 +69,15 @@ def show_results():
     experiment = client.get_experiment_by_name(EXPERIMENT).experiment_id
     run = client.search_runs([experiment], order_by=["start_time DESC"], max_results=1)[0]
     children = client.search_runs([experiment], f"tags.mlflow.parentRunId = '{run.info.run_id}'")
-    last = {child.info.run_name: child.data.metrics for child in children}
-    ranks = [last[f"rank {rank}"] for rank in range(RANKS)]
+    last = {child.data.tags["trackmerge.rank"]: child.data.metrics for child in children}
+    ranks = [last[str(rank)] for rank in range(RANKS)]
     print(f"\nRead back from MLflow, at step {STEPS - 1}:")
     print(f"{'':<22}{'merged':>10}" + "".join(f"{f'rank {rank}':>10}" for rank in range(RANKS)))
     for key in ("train/loss", "train/accuracy", "samples"):
         values = [run.data.metrics[key], *(rank[key] for rank in ranks)]
         print(f"{key:<22}" + "".join(f"{value:>10.4g}" for value in values))
     for key in ("process/memory_gib", "gpu/memory_used_gib"):
-        values = [last["all ranks"].get(f"system/{key}/mean"), *(rank.get(f"system/{key}") for rank in ranks)]
+        values = [last["all"].get(f"system/{key}/mean"), *(rank.get(f"system/{key}") for rank in ranks)]
         if None not in values:
             print(f"{key:<22}" + "".join(f"{value:>10.4g}" for value in values))
     journals = Path(trackmerge.Settings().dir).absolute()

@@ -61,7 +61,7 @@ def test_the_first_error_reaches_the_run_with_its_traceback(job, style):
     run = job.mlflow() if style == "with" else job.sink()
     assert run.history("health/failed_rank") == [(4, 2)]
     if style == "with":
-        assert run.data.tags["trackmerge.crash.rank_2"] == first.text
+        assert run.data.tags["trackmerge.crash.rank_2"] == f"Rank 2 failed: {first.text}"
     (report,) = job.folder.glob(".trackmerge/*/report.html")
     assert "read_a_bad_shard" in report.read_text()
 

@@ -92,7 +92,7 @@ def test_the_run_says_which_rank_was_cut_off_and_where(job):
     job.tell("close")
     job.wait(processes)
     said = r"rank 1 on \S+ was cut off after step 38"
-    assert re.match(said, job.mlflow().data.tags["trackmerge.cut_off.rank_1"])
+    assert re.match(f"Rank 1 was cut off: {said}", job.mlflow().data.tags["trackmerge.cut_off.rank_1"])
     assert re.search(said, job.output()) and "61 values of rank 1 are lost" in job.output()
     assert [rank.state for rank in attempt.status().ranks] == ["closed", "cut off"]
 
