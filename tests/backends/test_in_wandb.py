@@ -11,6 +11,7 @@ from tests.support import inside
 from tests.support.journals import Journal
 from tests.support.wandb_servers import ViewServer
 from trackmerge.model.manifest import Address
+from trackmerge.model.run_calls import Order
 
 
 @pytest.fixture
@@ -106,3 +107,18 @@ def test_without_wandb_workspaces_there_is_one_line_and_nothing_is_hidden(job, s
     assert not any(name.startswith("ranks/") for name in hidden(job.wandb()))
     assert server.run().values("loss") == [0.5] * 3
     assert "trackmerge/report.html" in server.uploads
+
+
+def test_a_panel_asks_for_all_of_sixteen_ranks_each_in_its_colour_against_wandbs_own_step(job, server):
+    pytest.importorskip("wandb_workspaces")
+    options = {"axis": "trackmerge/step", "project": "tests", "entity": "team"}
+    address = Address("wandb", "W&B", "run", options, order=Order())
+    Journal(job.folder / "run", 16, sinks=[address]).log("loss", [range(16)]).close()
+    job.command("view", "run", env=server.env)
+    (section,) = json.loads(server.views["nw-trackmerge0-v"]["spec"])["section"]["panelBankConfig"][
+        "sections"
+    ]
+    (config,) = [panel["config"] for panel in section["panels"]]
+    assert all(re.search(config["metricRegex"], f"ranks/loss/rank_{rank}") for rank in range(16))
+    assert config["metricRegexMaxNumMatches"] >= 16 and config["colorEachMetricDifferently"]
+    assert config["xAxis"] == "_step"
