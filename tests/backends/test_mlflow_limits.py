@@ -10,11 +10,11 @@ import pytest
 
 from trackmerge.backends.mlflow import view as views
 from trackmerge.backends.mlflow.backend import address_of
-from trackmerge.backends.mlflow.view_state import Card, Place, describe, encode_view
+from trackmerge.backends.mlflow.view_state import Card, Location, describe, encode_view
 from trackmerge.backends.mlflow.writer import MlflowWriter
 from trackmerge.model.records import Chart, Key, Series, Statistic
 
-WHERE = Place("0", "run"), {"ranks": "view"}
+WHERE = Location("0", "run"), {"ranks": "view"}
 
 
 def chart(title, section="Training"):

@@ -168,3 +168,10 @@ def test_we_use_a_fifth_of_a_quota_of_points(store, monkeypatch):
 def test_few_names_go_to_a_few_summaries(store, monkeypatch):
     run = written_under(limits.Limits(names=50), store, monkeypatch)
     assert run.keys == {"system/gpu/utilization_percent/mean", "system/gpu/utilization_percent/min"}
+
+
+def test_azure_has_small_batches_and_databricks_a_limit_for_each_model():
+    found = [
+        limits.limits_of(uri) for uri in ("azureml://region.example/mlflow", "databricks", "http://127.0.0.1")
+    ]
+    assert [(each.batch, each.model_values) for each in found] == [(250, None), (1_000, 1_000), (1_000, None)]

@@ -1,6 +1,6 @@
 """The `runs` layout: the user's run gets their own curves and the findings, and the rest goes beside it.
 
-A backend's writer for the runs beside takes any series, and never writes to the user's run. So it also works alone.
+A backend's writer for the runs beside takes any series, and adds no curve to the user's run. So it also works alone.
 """
 
 from __future__ import annotations

@@ -20,7 +20,7 @@ class SideRuns(Backend):
         raise NotImplementedError
 
     def beside(self, own: Any, manifest: Manifest, *, live: bool) -> Writer:
-        """A writer for the runs beside that of the writer `own`. It writes nothing to the user's run."""
+        """A writer for the runs beside that of the writer `own`. It adds no curve to the user's run."""
         raise NotImplementedError
 
 

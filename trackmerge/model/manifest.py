@@ -43,7 +43,7 @@ class Address(msgspec.Struct):
     owned: bool = False  # trackmerge opened the run, and so ends it.
     aliases: dict[str, str] = {}  # Keys that a framework names differently here than in its other trackers.
     volume: Volume | None = None
-    layout: Layout | Literal["beside"] = "keys"  # With `beside`, nothing at all goes to the run itself.
+    layout: Layout | Literal["beside"] = "keys"  # With `beside`, no curve goes to the run itself.
     name: str = ""  # What the tracker calls the run, if that is known.
     order: Order | None = None
 

@@ -17,7 +17,7 @@ import msgspec
 _FRAME_BYTES = 4 * 2**20  # A frame takes calls until it has this much.
 _LARGEST_CALL = 20 * 2**20
 _MAX_WAITING_BYTES = 64 * 2**20
-_CALL_BYTES = 300  # What a call takes in memory, apart from its payload.
+CALL_BYTES = 300  # What a call takes in memory, apart from its payload.
 
 
 class Order(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -29,6 +29,11 @@ class Order(msgspec.Struct, frozen=True, omit_defaults=True):
     known: tuple[str, ...] = ()  # The user's keys that the run has already.
     has_calls: bool = True  # Otherwise rank 0's calls are not known, and rows are made from the steps.
     has_companion: bool = True  # A run beside this one can take what has no place in it.
+
+    @property
+    def counter(self) -> int:
+        """What the run's counter would be if it had only the user's rows."""
+        return self.first if self.next_step is None else self.next_step
 
 
 class Place(msgspec.Struct, array_like=True, frozen=True):
@@ -98,9 +103,8 @@ class CallQueue:
         self._sink, self._serial = sink, 0
         self._untaken: deque[Queued] = deque()
         self._taken: deque[Queued] = deque()
-        self._added_bytes = self._freed_bytes = (
-            0  # The former is counted by whoever puts, the latter under the lock.
-        )
+        # The former is counted by whoever puts, and the latter under the lock.
+        self._added_bytes = self._freed_bytes = 0
         self._has_huge_call = False
         self._lock = threading.Lock()
 
@@ -118,7 +122,7 @@ class CallQueue:
             return self._may_take(force=False)
 
     def put(self, queued: Queued) -> None:
-        self._added_bytes += _CALL_BYTES
+        self._added_bytes += CALL_BYTES
         self._untaken.append(queued)
 
     def fill(self, queued: Queued, payload: bytes, names: tuple[str, ...]) -> None:
@@ -141,8 +145,8 @@ class CallQueue:
                 if call.payload:
                     self._taken.append(queued)
                 else:
-                    self._freed_bytes += _CALL_BYTES
-                size += _CALL_BYTES + len(call.payload) + sum(map(len, call.names))
+                    self._freed_bytes += CALL_BYTES
+                size += CALL_BYTES + len(call.payload) + sum(map(len, call.names))
                 size += sum(sum(map(len, place.names)) for place in call.places)
                 calls.append(call)
         return calls
@@ -152,7 +156,7 @@ class CallQueue:
         with self._lock:
             self.written = max(self.written, serial)
             while self._taken and self._taken[0].call.serial <= serial:
-                self._freed_bytes += _CALL_BYTES + len(self._taken.popleft().call.payload)
+                self._freed_bytes += CALL_BYTES + len(self._taken.popleft().call.payload)
 
     def unwritten(self) -> list[Queued]:
         with self._lock:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 from trackmerge.model.frames import Frame
 from trackmerge.model.records import CELL
+from trackmerge.model.run_calls import CALL_BYTES
 from trackmerge.wire.messages import Ack
 
 _MEMORY_BYTES = 16 * 2**20
-_FRAME_OVERHEAD, _CALL_OVERHEAD = 600, 300
+_FRAME_OVERHEAD = 600
 
 
 class UnstoredFrames:
@@ -68,5 +69,5 @@ class UnstoredFrames:
 def _cost(frame: Frame) -> int:
     survey = len(frame.survey.times) + len(frame.survey.arrivals) if frame.survey else 0
     cells = len(frame.keys) + (len(frame.finished) + len(frame.open)) * CELL.itemsize
-    calls = sum(_CALL_OVERHEAD + len(call.payload) for call in frame.calls)
+    calls = sum(CALL_BYTES + len(call.payload) for call in frame.calls)
     return cells + calls + survey + len(frame.heartbeat.stack) + _FRAME_OVERHEAD

@@ -48,7 +48,7 @@ class MlflowView:
     def show(self, charts: list[Chart], single_rank_series: list[Series]) -> Link:
         client, cards = self._writer.client, [card for chart in charts for card in self._cards(chart)]
         run = client.get_run(self._run)
-        place = view_state.Place(
+        place = view_state.Location(
             run.info.experiment_id, self._run, self._writer.address.options.get("workspace", "")
         )
         # A legend lists every run of its view, drawn or not. So charts of other runs are in a view of their own.

@@ -48,7 +48,7 @@ class Card(NamedTuple):
     kind: str = "ranks"  # Of its view.
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """Where a run is."""
 
     experiment: str
@@ -60,7 +60,7 @@ class Place(NamedTuple):
         return "?" + urlencode(fields, quote_via=quote, safe="/,") if fields else ""
 
 
-def view_path(place: Place, view: str) -> str:
+def view_path(place: Location, view: str) -> str:
     return (
         f"#/experiments/{place.experiment}/runs{place.query(viewStateShareKey=view, compareRunsMode='CHART')}"
     )
@@ -135,7 +135,7 @@ def _card(number: int, chart: Card) -> dict[str, Any]:
     }
 
 
-def describe(description: str, place: Place, views: dict[str, str], charts: list[Card]) -> str:
+def describe(description: str, place: Location, views: dict[str, str], charts: list[Card]) -> str:
     """The run's description with our links at its end, since MLflow shows only the first lines.
 
     The user's text is never cut to make room.
@@ -155,7 +155,7 @@ def describe(description: str, place: Place, views: dict[str, str], charts: list
     return theirs
 
 
-def _metric_link(place: Place, chart: Card) -> str:
+def _metric_link(place: Location, chart: Card) -> str:
     """The metric page needs no stored state, so these links outlive the view, and also a reload of the page."""
     metrics = chart.metrics
     given = {

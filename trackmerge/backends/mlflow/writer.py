@@ -126,9 +126,8 @@ class MlflowWriter(Writer):
         values = []
         for row in rows:
             step = step_or_sample_number(row, self.started, self.interval)
-            step = (
-                max(step, 1) if row.step is None else step
-            )  # A model takes the values of step 0 by default.
+            if row.step is None:
+                step = max(step, 1)  # A model takes the values of step 0 by default.
             # MLflow's primary key includes the timestamp, so a retry must reuse it or the point is stored twice.
             stamp = int(row.time * 1000)
             values += [

@@ -40,12 +40,11 @@ class AxisWriter(WandbWriter):
     def _encode(self, row: SeriesRow) -> dict[str, float]:
         places: dict[str, float]
         if row.step is None:
-            places = {keys.SECONDS_AXIS: max(row.time - self._started, 0.0)}
+            places, encoded = {keys.SECONDS_AXIS: max(row.time - self._started, 0.0)}, {}
         else:
-            places = {self.address.options["axis"]: row.step, keys.STEP_AXIS: row.step, **row.axes}
-        encoded = (
-            {} if row.step is None else {self.address.options["axis"]: places[self.address.options["axis"]]}
-        )
+            usual = self.address.options["axis"]
+            places = {usual: row.step, keys.STEP_AXIS: row.step, **row.axes}
+            encoded = {usual: places[usual]}
         values = {}
         for series, value in row.values.items():
             name, axis = self._line(series)

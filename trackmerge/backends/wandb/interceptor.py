@@ -92,7 +92,7 @@ class Interceptor:
             order = read_order(self._run, axis)
             with self._lock:
                 if self._straight_calls == counted:  # Otherwise another thread has logged meanwhile.
-                    self._counter = order.first if order.next_step is None else order.next_step
+                    self._counter = order.counter
                     self._queue, self._axis, self._drain = queue, axis, drain
                     self._keeps_counting = not channel.asks_service(self._run)
                     return order

@@ -63,11 +63,9 @@ def attach(run_id: str, folder: str) -> Any:
     with keeping_resume_file(folder), keeping_resume_file(os.environ.get("WANDB_DIR", ".")):
         (ids := _attaching()).add(run_id)
         try:
-            run = (getattr(wandb, "attach", None) or vars(wandb)["_attach"])(run_id)
+            return (getattr(wandb, "attach", None) or vars(wandb)["_attach"])(run_id)
         finally:
             ids.discard(run_id)
-    silence()  # Or it would warn that a second process gives steps, which we do in rank 0's place.
-    return run
 
 
 def silence() -> None:

@@ -66,9 +66,8 @@ class WandbView:
 
     def _axis(self, chart: Chart) -> str:
         holder = self._sink.holder(chart.lines[0])
-        return (holder if isinstance(holder, WandbWriter) else self._writer).axis_of(
-            chart.lines[0]
-        ) or "_step"
+        writer = holder if isinstance(holder, WandbWriter) else self._writer
+        return writer.axis_of(chart.lines[0]) or "_step"
 
     def _save(self, panels: dict[tuple[str, str], Chart]) -> str:
         library()

@@ -58,9 +58,8 @@ class WandbWriter(Writer):
     ) -> None:
         super().__init__(address)
         self._started, self._run, self._resume, self._guard = started, run, resume, guard
-        self.media_file = address.options.get(
-            "file", ""
-        )  # Rank 0's `.wandb` file, beside which its media are.
+        # Rank 0's `.wandb` file, beside which its media are.
+        self.media_file = address.options.get("file", "")
         self._has_own_folder = resume
         self._theirs, self._theirs_text = Definitions(), ""
         self._lines: dict[Series, tuple[str, str]] = {}  # Each one's name and axis.
@@ -166,15 +165,19 @@ class WandbWriter(Writer):
             self._defined[name], self._memory = definition, None
 
     def _send_call(self, call: RunCall, step: int | None = None, aside: Container[str] = ()) -> None:
+        if self.media_file and self._has_own_folder:
+            self._copy_media(call)
+        Channel(self.run).send(call.payload, step, aside=aside)
+
+    def _copy_media(self, call: RunCall) -> None:
         """Rank 0 has saved the call's media in its own folder. A run that has another folder needs a copy."""
         theirs, ours = Path(self.media_file).parent / "files", Path(self.run.dir)
-        for name in _MEDIA.findall(call.payload) if self.media_file and self._has_own_folder else ():
+        for name in _MEDIA.findall(call.payload):
             source, copy = (folder / json.loads(name) for folder in (theirs, ours))
             if source.is_file() and not copy.exists() and ".." not in source.parts[len(theirs.parts) :]:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, copy)
                 self.run.save(glob.escape(str(copy)), base_path=str(ours), policy="now")
-        Channel(self.run).send(call.payload, step, aside=aside)
 
     def _send_stats(self, rows: list[SeriesRow]) -> None:
         if rows and not private.missing(self.run):
@@ -205,9 +208,8 @@ class WandbWriter(Writer):
         for axis in (keys.STEP_AXIS, keys.SECONDS_AXIS):
             self._define(axis, Definition(hidden=True))
         for name, definition in self._earlier.items():
-            if (
-                self._resume or name not in self._theirs.exact
-            ):  # What the user has defined in this attempt stands.
+            # What the user has defined in this attempt stands.
+            if self._resume or name not in self._theirs.exact:
                 self._define(name, definition)
 
     def _open(self) -> Any:
@@ -217,7 +219,9 @@ class WandbWriter(Writer):
             return self._init(self.address.run)
         # An attached run takes its folder from this process, which is ours alone.
         os.environ["WANDB_DIR"] = self.address.options["folder"]
-        return private.attach(self.address.run, self.address.options["folder"])
+        run = private.attach(self.address.run, self.address.options["folder"])
+        private.silence()  # Or it would warn that a second process gives steps, which we do in rank 0's place.
+        return run
 
     def _init(self, run_id: str, *, symlink: bool = True, **description: Any) -> Any:
         """Opens a run in the project and folder of the address, or resumes it."""

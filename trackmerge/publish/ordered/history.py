@@ -70,8 +70,7 @@ class History(msgspec.Struct):
 
     @classmethod
     def new(cls, order: Order, started: float) -> History:
-        count = order.first if order.next_step is None else order.next_step
-        return cls(order, started, count, order.first, set(order.known), order.next_step is not None)
+        return cls(order, started, order.counter, order.first, set(order.known), order.next_step is not None)
 
     @property
     def number(self) -> int:

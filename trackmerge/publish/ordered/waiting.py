@@ -128,15 +128,15 @@ class Waiting(msgspec.Struct):
             del self.claims[where]
         points = [self.points.pop(where) for where in own if where in self.points]
         if self.strays and (position := call.position) is not None:
-            follows = call.time - self.stepped_at > LONGEST_WAIT
-            passed = [
-                where
-                for where, point in self.strays.items()
-                if point.step < position or (follows and point.step > position and point.time < call.time)
-            ]
             if self.order.axis:
                 passed = joining = [where for where, point in self.strays.items() if point.step <= position]
             else:
+                follows = call.time - self.stepped_at > LONGEST_WAIT
+                passed = [
+                    where
+                    for where, point in self.strays.items()
+                    if point.step < position or (follows and point.step > position and point.time < call.time)
+                ]
                 joining = [where for where, point in self.strays.items() if point.step == position]
             yield from self._rows_for_strays(passed, keep_last=bool(self.order.axis))
             # A key that has been at this step several times has the later values for later calls.
