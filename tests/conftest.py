@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.cuda import cards
 from tests.support import inside
 from tests.support.jobs import Job
 
@@ -22,6 +23,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("simulated") and not cards.are_simulated():
+        pytest.skip("`tox -e cuda` runs it")
     if item.get_closest_marker("gpu"):
         import torch
 

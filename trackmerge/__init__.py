@@ -6,9 +6,12 @@ from trackmerge.backends.custom import Sink
 from trackmerge.collectives import gather, reduce
 from trackmerge.model.records import Row
 from trackmerge.tracker.tracker import Tracker
+from trackmerge.wrap import prepare_torch as _prepare_torch
 from trackmerge.wrap import wrap
 
 __all__ = ["Row", "Settings", "Sink", "Tracker", "gather", "reduce", "wrap"]
+
+_prepare_torch()
 
 if _typing.TYPE_CHECKING:
     from trackmerge.settings import Settings

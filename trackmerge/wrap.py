@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any, Protocol, TypeVar, overload
 
 from trackmerge.backends.base import is_a
 from trackmerge.model.config import Config
+from trackmerge.probes import collectives
 from trackmerge.tracker import claims
 from trackmerge.tracker.tracker import Tracker, start_tracker
 
@@ -74,6 +76,14 @@ def _wrap_loggers(loggers: list[Any], config: Config) -> list[Any]:
             f"trackmerge: a list of Lightning loggers cannot hold {others[0]!r}. Wrap it on its own."
         )
     return [wrap_logger(logger, config) for logger in loggers]
+
+
+def prepare_torch() -> None:
+    """Turns torch's flight recorder on where it is off by default. That must precede the first process group."""
+    if collectives.record_is_left_off():
+        with contextlib.suppress(ValueError):  # `wrap` tells of a wrong setting.
+            if not configure({}).disabled:
+                collectives.turn_record_on()
 
 
 def configure(keywords: dict[str, Any]) -> Config:

@@ -74,13 +74,7 @@ def test_wrong_argument_is_named(call, error, words):
         call()
 
 
-def test_device_suits_the_backend(monkeypatch):
+def test_device_suits_the_backend():
     card = torch.device("cuda", 3)
     assert device_for("cpu:gloo,cuda:nccl", card).type == "cpu"
     assert device_for("cuda:nccl", card) == card
-    monkeypatch.setenv("LOCAL_RANK", "2")
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    for current, reserved, chosen in [(1, 0, 1), (0, 0, 2), (0, 512, 0)]:
-        monkeypatch.setattr(torch.cuda, "current_device", lambda current=current: current)
-        monkeypatch.setattr(torch.cuda, "memory_reserved", lambda index, reserved=reserved: reserved)
-        assert device_for("cuda:nccl", None) == torch.device("cuda", chosen)

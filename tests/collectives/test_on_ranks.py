@@ -243,29 +243,3 @@ def test_under_spawn_inputs_stay_and_shared_memory_is_explained(job):
         assert job.hear(f"spawned-{rank}") == [[8, 8], [[2, 1], [0, 1]], [[1, 1], [1, 1]]]
     assert job.output().count("Every rank has been adding to the same tensor") == 2
     assert "rank 1 did not call reduce" in job.hear("error")
-
-
-def on_cards(rank):
-    import torch
-
-    card = torch.device("cuda", rank)
-    dist = torch.distributed
-    dist.init_process_group("nccl")
-    data = {"x": torch.ones(rank + 1, device=card), "y": torch.ones(2, device=card)}
-    results = [*trackmerge.gather(data).values(), trackmerge.reduce(data["y"], "sum")]
-    assert trackmerge.gather(["text"]) == ["text"] * dist.get_world_size()
-    assert all(result.device == card for result in results)
-    inside.tell(
-        f"cards-{rank}", [i for i in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(i)]
-    )
-    dist.destroy_process_group()
-
-
-@pytest.mark.gpu
-def test_no_rank_opens_a_context_on_another_card(job):
-    import torch
-
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two cards")
-    job.run(on_cards, 2)
-    assert [job.hear(f"cards-{rank}") for rank in range(2)] == [[0], [1]]

@@ -1,6 +1,7 @@
 /* A stand-in for libnvidia-ml.so.1, which the real pynvml module loads in tests.
  *
  * It has four cards, and one MIG slice on card 0. Tests steer it through the environment, read at each call:
+ *   NVML_CARDS=n          it has that many cards, up to 16
  *   NVML_<NAME>=a,b,c,d   that reading for each card in turn; the last entry serves for the rest
  *   NVML_FAIL_<NAME>=n    that reading fails with NVML's error n
  * Counters grow at fixed rates. As the real library does, it refuses a struct of the wrong version, and two activity
@@ -13,15 +14,17 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, VERSION_MISMATCH = 25, CARDS = 4, SLICE = 4 };
+enum { OK = 0, INVALID_ARGUMENT = 2, NOT_SUPPORTED = 3, NOT_FOUND = 6, VERSION_MISMATCH = 25, SLICE = 16 };
 #define GIB 1073741824ULL
 typedef unsigned long long u64;
 typedef const int *device;
 
-static const int numbers[] = {0, 1, 2, 3, SLICE};
+static const int numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, SLICE};
+#define UUID(xx) "GPU-f" #xx "00000-0000-0000-0000-000000000000"
 static const char *const uuids[] = {
     "GPU-aa000000-0000-0000-0000-000000000000", "GPU-ab111111-1111-1111-1111-111111111111",
     "GPU-c2222222-2222-2222-2222-222222222222", "GPU-d3333333-3333-3333-3333-333333333333",
+    UUID(04), UUID(05), UUID(06), UUID(07), UUID(08), UUID(09), UUID(10), UUID(11), UUID(12), UUID(13), UUID(14), UUID(15),
     "MIG-e4444444-4444-4444-4444-444444444444",
 };
 int references, live_samples, misuses;
@@ -41,6 +44,7 @@ static double seconds(void) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
+#define CARDS setting("", "CARDS", 0, 4)
 #define VALUE(name, usual) setting("", name, *card, usual)
 #define MAY_FAIL(name) do { int code = setting("FAIL_", name, 0, OK); if (code) return code; } while (0)
 #define REQUIRE(condition, code) do { if (!(condition)) { misuses++; return code; } } while (0)
@@ -48,6 +52,8 @@ static double seconds(void) {
 #define WHOLE_CARD(name) do { if (*card == SLICE) return INVALID_ARGUMENT; MAY_FAIL(name); } while (0)
 
 int nvmlInitWithFlags(unsigned flags) { MAY_FAIL("INIT"); references++; return OK; }
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { references--; return OK; }
 const char *nvmlErrorString(int code) { return "an injected error"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { *count = CARDS; return OK; }
@@ -57,6 +63,13 @@ int nvmlDeviceIsMigDeviceHandle(device card, unsigned *is) { *is = *card == SLIC
 int nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device slice, device *card) { *card = numbers; return OK; }
 int nvmlDeviceGetGpuInstanceId(device slice, unsigned *instance) { *instance = 7; return OK; }
 
+/* torch looks these up when it runs out of memory. */
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, device *card) { *card = numbers; return OK; }
+int nvmlDeviceGetComputeRunningProcesses(device card, unsigned *count, void *processes) { *count = 0; return OK; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(device card, unsigned link, int *type) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(device card, unsigned link, void *pci) { return NOT_SUPPORTED; }
+int nvmlSystemGetCudaDriverVersion_v2(int *version) { *version = 13000; return OK; }
+
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *card) {
     if (index >= CARDS) return INVALID_ARGUMENT;
     *card = numbers + index;
@@ -65,7 +78,7 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, device *card) {
 
 int nvmlDeviceGetHandleByUUID(const char *uuid, device *card) {
     for (int index = 0; index <= SLICE; index++)
-        if (!strcmp(uuid, uuids[index])) { *card = numbers + index; return OK; }
+        if ((index < CARDS || index == SLICE) && !strcmp(uuid, uuids[index])) { *card = numbers + index; return OK; }
     return NOT_FOUND;
 }
 

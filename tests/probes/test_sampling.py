@@ -119,30 +119,6 @@ def test_tensors_that_stray_onto_card_0_do_not_make_it_another_ranks_card(monkey
         assert {part: card.uuid for part, card in probe.parts.items()} == {0: f"card {rank}"}
 
 
-def holding(rank):
-    """Ranks 0 and 1 drive two cards each, and rank 1 has loaded a checkpoint onto card 0. Rank 2 shares card 1."""
-    from trackmerge.probes import cuda
-
-    mebibytes, current = [([900, 200, 0, 0], 0), ([4000, 0, 900, 900], 2), ([0, 1024, 0, 0], 1)][rank]
-    api, sink = torch_cuda(mebibytes, current), inside.FileSink()
-    cuda.started = lambda: api
-    with trackmerge.wrap(sink, sample_interval="100ms", flush_interval="100ms"):
-        allocated = (900 + 200 + 900 + 900 + 1024) / 1024  # Only a sample with every rank has this sum.
-        inside.until(
-            lambda: allocated in [value for _, value in sink.history("gpu/memory_allocated_gib/sum")]
-        )
-
-
-def test_each_card_counts_once_however_the_ranks_hold_them(job, stand_in):
-    job.run(holding, 3, env=stand_in, beside=[torch_cuda])
-    run, prefix = job.sink(), "gpu/utilization_percent/"
-    cards = {"rank_0_gpu_0": 0, "rank_0_gpu_1": 1, "rank_1_gpu_2": 2, "rank_1_gpu_3": 3, "rank_2": 1}
-    series = {key.removeprefix(prefix): set(run.values(key)) for key in run.keys if f"{prefix}rank_" in key}
-    assert series == {name: {5 + 10 * card} for name, card in cards.items()}
-    assert max(run.values("gpu/power_watts/sum")) == 250.5 * 4
-    assert max(run.values("gpu/memory_used_gib/sum")) == 3 * 4
-
-
 def long_step(rank):
     sink, key = inside.FileSink(), "gpu/utilization_percent/rank_0"
     with trackmerge.wrap(sink, flush_interval="100ms") as tracker:

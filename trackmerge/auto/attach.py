@@ -33,6 +33,9 @@ class Attacher:
         for run in runs:
             self.run_opened(run)
 
+    def group_wanted(self, _: object) -> None:
+        """This event only gets trackmerge imported, which turns torch's flight recorder on in time."""
+
     def group_made(self, _: object) -> None:
         if loop := self._plain_loop():
             loop.join(identity.settled())

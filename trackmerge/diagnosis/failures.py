@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from trackmerge.diagnosis.rule import Evidence, list_ranks, name_rank
-from trackmerge.merge.roster import Roster
+from trackmerge.merge.roster import Rank, Roster
 from trackmerge.model.config import Config
 from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Crash
@@ -13,6 +13,10 @@ from trackmerge.model.records import RANK_MASK, Points, RankStatus, Table
 
 _SETTLING = 2.0  # For an earlier error that is still on its way.
 _WAIT_FOR_CAUSE = 15.0  # A rank may end its connections long before it exits.
+NEAR_TIMEOUT = 0.8  # Of a timeout, since a wait is noticed a little after it has begun.
+_SETTLING_OF_SILENCE = (
+    2.0  # A loss is noticed this soon after the least silence, if the rank was not silent before.
+)
 _MEMORY = {
     "gpu/memory_allocated_gib": "allocated",
     "gpu/memory_reserved_gib": "reserved",
@@ -30,6 +34,7 @@ class Crashes:
     def __init__(self, roster: Roster, config: Config) -> None:
         self._roster = roster
         self._new: dict[int, Crash] = {}
+        self._known: set[int] = set()  # The ranks whose errors are new or reported.
         self._since = 0.0
         self._cause = ""  # Names the first failure, once that has been reported.
         self._memory: dict[str, Table] = {}
@@ -37,10 +42,14 @@ class Crashes:
     def examine(self, evidence: Evidence) -> list[Finding]:
         if evidence.points is not None:
             self._note_memory(evidence.points)
-        if evidence.report and evidence.report.crash:
-            self._since = self._since if self._new else evidence.now
-            self._new[evidence.report.origin.rank] = evidence.report.crash
-        if not (evidence.is_turn and self._new):
+        if not evidence.is_turn:
+            return []
+        for number, crash in self._roster.crashes.items():
+            if number not in self._known:
+                self._known.add(number)
+                self._since = self._since if self._new else evidence.now
+                self._new[number] = crash
+        if not self._new:
             return []
         lost = [rank.status.rank for rank in self._roster.ranks if rank.status.state == "lost"]
         explained = self._cause or lost or not all(crash.in_communication for crash in self._new.values())
@@ -115,14 +124,54 @@ class Crashes:
 class LostRanks:
     """Names a rank whose process ended without closing, or that was still at work when the run ended.
 
-    The hub learns of a loss from the rank's connection, and tells the roster.
+    The hub learns of a loss from the rank's connection, and tells the roster. A rank with an error is left to
+    `Crashes`. On NCCL, the ranks that wait for a failed or stuck one raise nothing: torch aborts them at its timeout,
+    or their launcher kills them. Their end is an aftermath, which names no rank.
     """
 
     def __init__(self, roster: Roster, config: Config) -> None:
-        self._roster = roster
+        self._roster, self._stall_timeout = roster, config.stall_timeout
+        self._tells_crashes = "crash" not in config.disabled_checks
+        self._has_lost = False
+        self._followers: list[int] = []  # Those that are still to be told of, in one finding.
+        self._cause = ""
+        self._since = 0.0
 
     def examine(self, evidence: Evidence) -> list[Finding]:
-        return [_loss_finding(status, evidence.wall) for status in self._roster.take_lost()]
+        findings = []
+        for status in self._roster.take_lost():
+            if status.rank in self._roster.crashes and self._tells_crashes:
+                continue
+            if cause := self._earlier_cause(self._roster.ranks[status.rank], evidence.now):
+                self._cause, self._since = self._cause or cause, evidence.now
+                self._followers.append(status.rank)
+            else:
+                self._has_lost = True
+                findings.append(_loss_finding(status, evidence.wall))
+        if self._followers and (evidence.closing or evidence.now - self._since >= _SETTLING):
+            ranks, self._followers = list_ranks(sorted(self._followers)), []
+            text = f"{ranks} ended without closing, after {self._cause}. That is no sign of a fault there."
+            findings.append(Finding("aftermath", None, evidence.wall, None, "Further ranks ended", text))
+        return findings
+
+    def _earlier_cause(self, rank: Rank, now: float) -> str:
+        if not self._roster.on_nccl:
+            return ""
+        if any(not crash.in_communication for crash in self._roster.crashes.values()):
+            return "the error on another rank"
+        beat, silence = rank.heartbeat, now - rank.heard
+        waited = beat.waiting
+        if silence > self._roster.least_silence + _SETTLING_OF_SILENCE:
+            waited += silence
+        if beat.nccl_timeout and waited >= NEAR_TIMEOUT * beat.nccl_timeout:
+            return f"waiting for as long as NCCL's timeout of {beat.nccl_timeout:,.0f} s allows"
+        if waited and self._has_lost:
+            return "the loss of another rank"
+        return (
+            "a long wait for other ranks"
+            if waited and (self._cause or waited >= NEAR_TIMEOUT * self._stall_timeout)
+            else ""
+        )
 
 
 def _loss_finding(status: RankStatus, wall: float) -> Finding:

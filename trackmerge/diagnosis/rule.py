@@ -19,7 +19,7 @@ class Evidence(NamedTuple):
     points: Points | None = None
     closing: bool = False  # The job is being wound up, so silence means nothing.
     work: Work | None = None
-    report: Frame | None = None  # One with a crash or checksums.
+    report: Frame | None = None  # One with checksums.
 
     @property
     def is_turn(self) -> bool:

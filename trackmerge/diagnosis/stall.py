@@ -1,8 +1,11 @@
 """Notices that the whole job has stopped, says for whom it is waiting, and says when it goes on.
 
 A job has stalled when no rank has made progress for the stall timeout, and for several times its longest recent gap.
-The finding then blames the ranks that have fallen silent, or else those that the others wait for in a collective.
-If there are none, it shows where the ranks are.
+The finding then blames the ranks that the others wait for in a collective, or the few that have fallen silent. If
+there are none, it shows where the ranks are.
+
+On NCCL silence says little. A rank that waits goes on launching kernels until its queue is full, and compiled code
+then blocks with Python's lock in hand. So there the ranks that can still be heard are asked first.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trackmerge.diagnosis.deadlock import Deadlock, analyse
+from trackmerge.diagnosis.failures import NEAR_TIMEOUT
 from trackmerge.diagnosis.rule import Evidence, list_ranks, name_rank
 from trackmerge.merge.roster import Rank, Roster
 from trackmerge.model.config import Config
@@ -31,6 +35,7 @@ _PAUSE_FACTOR = 2
 _STACK_WAIT = 15.0  # A rank that has never logged sends its stack only now and then.
 _CHECK_INTERVAL = 0.5
 _MAX_STACKS = 2
+_TIMING_HINT = "If a card is stuck in a kernel, run with TORCH_NCCL_ENABLE_TIMING=1 to"
 
 
 class Progress:
@@ -123,45 +128,88 @@ class Stalls:
             self._timed_step = int(points.table["step"][np.isin(points.table["key"], timed)].max())
 
     def _check(self, now: float, wall: float) -> Finding | None:
-        patience = max(self._timeout, _GAP_FACTOR * self._progress.longest_gap)
-        quiet, ranks = now - self._progress.latest, self._roster.ranks
-        if not patience / 2 <= quiet < math.inf:
+        roster, quiet = self._roster, now - self._progress.latest
+        before_abort = self._time_before_abort(now) if roster.on_nccl and quiet > 1 else math.inf
+        patience = min(max(self._timeout, _GAP_FACTOR * self._progress.longest_gap), before_abort)
+        if not patience / 2 <= quiet < math.inf or len(roster.ranks) < 2:
             return None
-        live = [rank for rank in ranks if rank.status.state in ("live", "silent") and rank.origin]
-        silent = [rank for rank in live if now - rank.heard > self._roster.least_silence]
-        heard = [rank for rank in live if now - rank.heard <= self._roster.least_silence]
+        live = [rank for rank in roster.ranks if rank.status.state in ("live", "silent") and rank.origin]
+        silent = [rank for rank in live if now - rank.heard > roster.least_silence]
+        heard = [rank for rank in live if now - rank.heard <= roster.least_silence]
         for rank in heard:
             if rank.heartbeat.stack:
                 self._snapshots[rank.status.rank] = _Snapshot(rank.heartbeat.stack, rank.heartbeat.queues)
-        # Each rank must itself have said that it is still stuck, or have fallen silent.
-        if (
-            len(ranks) < 2
-            or not heard
-            or min(rank.heard for rank in heard) - self._progress.latest < patience
-        ):
-            return None
         queues = {r.status.rank: seen for r in heard if (seen := self._snapshot(r).queues) is not None}
+        if not self._is_certain(heard, silent, now, patience):
+            return None
         if len(queues) < len(heard) and quiet < patience + _STACK_WAIT:
             return None
-        if any(r.status.state == "lost" and r.heard > self._progress.latest - patience for r in ranks):
-            return None  # That is the cause, and it has been reported.
         blocked = [rank.status.rank for rank in heard if rank.heartbeat.in_collective]
-        deadlock = analyse(queues, blocked)
+        deadlock = analyse(queues, blocked, len(silent) if roster.on_nccl else 0)
         if not (self._progress.begun or deadlock.lines or deadlock.culprits or blocked):
             return None  # The job is still setting up.
-        suspects = silent or [ranks[number] for number in deadlock.culprits]
-        if any(rank.heartbeat.paused for rank in suspects or heard) and quiet < _PAUSE_FACTOR * self._timeout:
+        frozen = silent if self._silence_blames(silent, heard, deadlock) else []
+        suspects = frozen or [roster.ranks[number] for number in deadlock.culprits]
+        is_paused = any(rank.heartbeat.paused for rank in suspects or live)
+        if is_paused and quiet < min(_PAUSE_FACTOR * self._timeout, before_abort):
             return None
         lead = f"no rank has made progress for {quiet:,.0f} s"
-        if silent:
-            # In the course of a long checkpoint, a call may well hold Python's lock for a few seconds.
-            sure = not self._undecided or any(now - rank.heard > patience / 2 for rank in silent)
-            return self._frozen(silent, lead, deadlock, now, wall) if sure else None
+        if frozen:
+            return self._frozen(frozen, lead, deadlock, now, wall)
+        deadlock = deadlock._replace(lines=[*deadlock.lines, *self._on_silence(silent)])
         if suspects:
             return self._awaited(suspects, heard, lead, deadlock, wall)
         first, self._undecided = not self._undecided, True
         worth_saying = first and (len(live) > 1 or deadlock.lines)
+        if roster.on_nccl and deadlock.all_wait and not any(own.timed for own in queues.values()):
+            gain = (
+                "see which in the record that torch dumps at its timeout" if silent else "have its rank named"
+            )
+            deadlock.lines.append(f"{_TIMING_HINT} {gain}.")
         return self._alike(heard, lead, deadlock, wall) if worth_saying else None
+
+    def _time_before_abort(self, now: float) -> float:
+        """A stall must be told before NCCL's timeout ends the ranks that wait."""
+        timeouts = (
+            rank.heartbeat.nccl_timeout
+            for rank in self._roster.ranks
+            if rank.heartbeat.waiting
+            or (rank.status.state != "closed" and now - rank.heard > self._roster.least_silence)
+        )
+        return NEAR_TIMEOUT * min(filter(None, timeouts), default=math.inf)
+
+    def _is_certain(self, heard: list[Rank], silent: list[Rank], now: float, patience: float) -> bool:
+        """Each rank has said that it is still stuck, or has long been silent, and no failure explains the stop."""
+        roster, latest = self._roster, self._progress.latest
+        if not (heard or (silent and roster.on_nccl)):
+            return False  # The whole job is suspended.
+        if min((rank.heard for rank in heard), default=now) - latest < patience:
+            return False
+        # In the course of a long checkpoint, a call may well hold Python's lock for a few seconds.
+        if any(now - rank.heard <= patience / 2 for rank in silent):
+            return False
+        gone = (r for r in roster.ranks if r.status.state == "lost" or r.status.rank in roster.crashes)
+        return not any(rank.heard > latest - patience for rank in gone)
+
+    def _silence_blames(self, silent: list[Rank], heard: list[Rank], deadlock: Deadlock) -> bool:
+        if not 0 < len(silent) <= len(heard):
+            return False
+        if not self._roster.on_nccl:
+            return True
+        if deadlock.culprits or not deadlock.all_wait or len(silent) + len(heard) < len(self._roster.ranks):
+            return False
+        if any(rank.heartbeat.compiled for rank in self._roster.ranks):
+            return len(silent) == 1 and deadlock.points_outside
+        return True
+
+    def _on_silence(self, silent: list[Rank]) -> list[str]:
+        if not silent:
+            return []
+        ranks = list_ranks([rank.status.rank for rank in silent])
+        why = "A rank that only waits can fall silent too, when it launches compiled code and its card's queue is full."
+        return [
+            f"Nothing comes from {ranks}. {why}" if self._roster.on_nccl else f"Nothing comes from {ranks}."
+        ]
 
     def _snapshot(self, rank: Rank) -> _Snapshot:
         return self._snapshots.get(rank.status.rank, _Snapshot())

@@ -95,7 +95,7 @@ class Ingest:
         if frame.survey:
             with self._measuring:
                 self._surveys.hear(rank, frame.survey, now)
-        if frame.crash or frame.checksums:
+        if frame.checksums:
             self._diagnosis.examine(Evidence(now, wall, report=frame))
         return True
 

@@ -280,7 +280,8 @@ class Hub:
         self._pipeline.lose(0)
         if self._drain is None or self._drain.outcome is None:
             now, timeout = self._clock.monotonic(), self._manifest.config.close_timeout
-            self._begin(Drain(now + min(timeout / 3, _ORPHAN_WAIT), now + timeout * 0.9, "killed"))
+            outcome: Outcome = "failed" if 0 in self._pipeline.roster.crashes else "killed"
+            self._begin(Drain(now + min(timeout / 3, _ORPHAN_WAIT), now + timeout * 0.9, outcome))
 
     def _begin(self, drain: Drain) -> None:
         self._draining = Draining(drain, self._pipeline, self._sinks, self._presenter, self._clock, self._now)

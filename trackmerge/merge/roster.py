@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trackmerge.model import columns
-from trackmerge.model.frames import CARD, Frame, Heartbeat, Origin, Receipt, frame_interval
+from trackmerge.model.frames import CARD, Crash, Frame, Heartbeat, Origin, Receipt, frame_interval
 from trackmerge.model.records import PART_SHIFT, RankStatus, Seat, Table
 
 _LEAST_SILENCE = 3.0
@@ -83,6 +83,8 @@ class Roster:
         # Only past this is the silence of a live rank taken to mean anything.
         self.least_silence = max(_LEAST_SILENCE, 3 * frame_interval(world_size))
         self.patience = max(stall_timeout, self.least_silence)
+        self.on_nccl = False  # Then a rank that only waits for the others can fall silent, and be aborted.
+        self.crashes: dict[int, Crash] = {}  # The errors with which ranks have ended.
         self.cards = SharedCards()
         self.seats: dict[int, Seat] = {}  # By member.
         self._newly_lost: list[RankStatus] = []
@@ -127,7 +129,10 @@ class Roster:
             for part, card in frame.origin.card_numbers:
                 self.seats[status.rank | part % 256 << PART_SHIFT] = Seat(status.node, card)
         rank.sequence, rank.dropped, rank.heartbeat = frame.sequence, frame.dropped, frame.heartbeat
+        if frame.crash:
+            self.crashes.setdefault(status.rank, frame.crash)
         beat = frame.heartbeat
+        self.on_nccl = self.on_nccl or beat.nccl_timeout > 0
         status.step, status.phase = beat.step, beat.phase
         status.wrapped, status.startup = beat.wrapped, beat.startup
         status.loader, status.peak_flops = beat.loader, beat.peak_flops
@@ -173,7 +178,8 @@ class Roster:
     def cut_off(self) -> None:
         """The job is ending. A rank that is blocked in a collective would have logged nothing more."""
         for rank in self.ranks[1:]:
-            if rank.status.state == "live" and (rank.backlog or not rank.heartbeat.in_collective):
+            is_blocked = rank.heartbeat.in_collective or rank.heartbeat.waiting
+            if rank.status.state == "live" and (rank.backlog or not is_blocked):
                 rank.status.state = "cut off"
                 self._newly_lost.append(rank.status)
 

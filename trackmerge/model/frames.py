@@ -92,7 +92,9 @@ class Pending(msgspec.Struct, array_like=True, frozen=True):
     group: str
     channel: str  # The group and the backend, each of which numbers its own collectives.
     number: int
-    operation: str
+    operation: (
+        str  # Empty if only NCCL's counters tell of it. Its place among the rank's others is then unknown.
+    )
     tensors: str = ""
 
 
@@ -100,10 +102,22 @@ class Queues(msgspec.Struct, omit_defaults=True):
     """Where a rank stands in each of its process groups."""
 
     groups: dict[str, tuple[str, int]] = {}  # The description and size of each, by a key that members share.
-    begun: dict[str, int] = {}  # The number of the last collective, by channel.
+    begun: dict[str, int] = {}  # The number of the last collective, by channel and by group.
     pending: list[Pending] = []  # Each channel's oldest, with the oldest of all first.
-    exchanging: bool = False  # A send or receive is older than all of those.
-    recorded: bool = False  # Otherwise torch keeps no record: `begun` is by group, and `pending` unknown.
+    exchanging: bool = False  # A send or a receive is unfinished, or an operation of unknown kind.
+    recorded: bool = False  # Otherwise torch keeps no record, and `pending` is unknown.
+    timed: bool = False  # NCCL's timing is on, so `started` may be known.
+    started: bool | None = None  # Whether the card has reached any of the unfinished operations.
+
+
+class Crash(msgspec.Struct, omit_defaults=True):
+    """The error with which a rank ended."""
+
+    time: float
+    summary: str
+    traceback: str = ""
+    in_communication: bool = False  # A connection or a collective failed.
+    out_of_memory: bool = False
 
 
 class Heartbeat(msgspec.Struct, omit_defaults=True):
@@ -122,6 +136,12 @@ class Heartbeat(msgspec.Struct, omit_defaults=True):
     startup: float | None = None  # Seconds from then until the first step began, without any pauses.
     loader: bool = False  # Its data time is measured at a loader or by hand, and is not merely the gap.
     peak_flops: float = 0.0  # Of which its MFU is a share.
+    # The rest is only for a rank with NCCL groups.
+    nccl_timeout: float = 0.0  # In seconds: the shortest of the groups that it waits in, or else the longest.
+    waiting: float = 0.0  # Seconds for which its card has had unfinished operations, and no group has moved.
+    compiled: bool = (
+        False  # torch.compile has made code, whose launches can hold Python's lock while they wait.
+    )
 
 
 # A rank's arrival at a collective.
@@ -167,16 +187,6 @@ class Checksum(msgspec.Struct, array_like=True):
     update: int
     sums: list[float]
     scales: list[float]
-
-
-class Crash(msgspec.Struct, omit_defaults=True):
-    """The error with which a rank ended."""
-
-    time: float
-    summary: str
-    traceback: str = ""
-    in_communication: bool = False  # A connection or a collective failed.
-    out_of_memory: bool = False
 
 
 class Remarks(msgspec.Struct, omit_defaults=True):

@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
+import os
+import re
 import sys
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,6 +17,10 @@ from trackmerge.model.frames import Pending, Queues
 
 _DUMPS = {"_dump_fr_trace_json": False, "_dump_nccl_trace_json": True}  # Whether it may ask the device.
 _uncounted: ById[int] = ById()
+# Every release knows the first name. Those that know the second prefer it, so the user can still overrule ours.
+_RECORD_SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
+_RECORD_SIZE = 2_000  # As in the releases that keep a record by default.
+_OFF_BY_DEFAULT = ((2, 5), (2, 10))  # The first and the last such release whose record can be read.
 
 
 class Group(NamedTuple):
@@ -73,6 +81,27 @@ def _world() -> Any:
     return getattr(sys.modules.get("torch.distributed.distributed_c10d"), "_world", None)
 
 
+def process_groups() -> tuple[Any, ...]:
+    return tuple(world.pg_map) if (world := _world()) else ()
+
+
+def record_is_left_off() -> bool:
+    """Whether the installed torch keeps no record by default, and the user has not chosen. It does not import torch."""
+    if any(name in os.environ for name in _RECORD_SIZES):
+        return False
+    with contextlib.suppress(OSError, ValueError):
+        if (spec := importlib.util.find_spec("torch")) and spec.origin:
+            text = Path(spec.origin).with_name("version.py").read_text()
+            if version := re.search(r"__version__ = ['\"](\d+)\.(\d+)", text):
+                return _OFF_BY_DEFAULT[0] <= (int(version[1]), int(version[2])) <= _OFF_BY_DEFAULT[1]
+    return False
+
+
+def turn_record_on() -> None:
+    """torch reads the variable once, when it makes its first process group."""
+    os.environ[_RECORD_SIZES[0]] = str(_RECORD_SIZE)
+
+
 def issued() -> int:
     """How many operations this rank has begun in all its groups. It takes about a microsecond for each group."""
     total = 0
@@ -106,7 +135,7 @@ def groups() -> dict[str, Group]:
 
 
 def dump(*, entries: bool = True, ask_device: bool = True) -> list[bytes]:
-    """With `entries` it holds Python's lock for up to 80 ms, and asks the device about unfinished ones."""
+    """With `entries` it holds Python's lock for up to 80 ms. Only the training thread may `ask_device`."""
     bindings, dumps = sys.modules.get("torch._C._distributed_c10d"), []
     for name, on_device in _DUMPS.items():
         if ask_device or not on_device:
@@ -131,12 +160,12 @@ def read(dumps: list[bytes], known: dict[str, Group]) -> Recording:
     return Recording(sorted(entries, key=lambda entry: entry.time_created_ns), known, since)
 
 
-def channel_of(entry: Entry, group: Group) -> str:
-    return f"{group.key} {entry.backend}"
+def channel_of(backend: str, group: Group) -> str:
+    return f"{group.key} {backend}"
 
 
 def queues(recording: Recording) -> Queues:
-    """Where this rank stands now."""
+    """Where this rank stands in the groups whose operations are in the recording."""
     found = Queues({group.key: group[1:] for group in recording.groups.values() if group.size > 1})
     oldest: dict[str, Pending] = {}
     for entry in recording.entries:
@@ -145,7 +174,7 @@ def queues(recording: Recording) -> Queues:
         if entry.is_p2p:
             found.exchanging |= unfinished and not oldest
             continue
-        channel = channel_of(entry, group)
+        channel = channel_of(entry.backend, group)
         found.begun[channel] = entry.collective_seq_id
         if unfinished and channel not in oldest:
             operation = entry.profiling_name.partition(":")[2].lstrip("_")
@@ -153,7 +182,7 @@ def queues(recording: Recording) -> Queues:
             oldest[channel] = Pending(group.key, channel, entry.collective_seq_id, operation, tensors)
     found.pending = list(oldest.values())
     found.recorded = bool(recording.entries) or not issued()
-    for group in list(_world().pg_names) if not found.recorded else ():
+    for group in process_groups():
         with contextlib.suppress(KeyError, ValueError):
             found.begun[describe(group).key] = _issued_in(group)
     return found

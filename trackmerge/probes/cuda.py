@@ -23,6 +23,18 @@ def started() -> Any:
     return cuda if getattr(cuda, "is_initialized", bool)() else None
 
 
+def error() -> RuntimeError | None:
+    """What a failed kernel makes every later call raise. This calls CUDA, so it is not for our threads."""
+    cuda = started()
+    try:
+        for index in range(cuda.device_count() if cuda else 0):
+            if sys.modules["torch"]._C._cuda_hasPrimaryContext(index):  # Asking another card would start it.
+                cuda.default_stream(index).query()
+    except RuntimeError as raised:
+        return raised
+    return None
+
+
 class Devices:
     """Facts that only the training thread may ask torch for, kept for the sampler.
 

@@ -22,6 +22,7 @@ from trackmerge.model.notices import Once
 from trackmerge.model.run_calls import CallQueue
 from trackmerge.probes.cuda import Devices
 from trackmerge.probes.peaks import peak_flops
+from trackmerge.rank.crash import describe
 from trackmerge.rank.heartbeat import Activity
 from trackmerge.rank.link import HubClock
 from trackmerge.rank.recorder import Recorder
@@ -43,6 +44,11 @@ class RankContext:
         self.call_queues: list[CallQueue] = []  # On rank 0, one for each run that counts its own steps.
         self.devices = Devices()
         self.recorder = Recorder(config.max_buffered_values, self.clock, self.activity, self.devices)
+
+    def report_crash(self, error: BaseException) -> None:
+        """The rank's next frame tells the hub of it."""
+        if "crash" not in (off := self.config.disabled_checks):
+            self.reports.crash = describe(error, self.clock.wall(), with_traceback="traceback" not in off)
 
 
 class Facts:

@@ -1,16 +1,41 @@
-"""Describes the error with which a rank ends."""
+"""Describes the error with which a rank ends, or is about to."""
 
 from __future__ import annotations
 
 import sys
+import time
 import traceback
 
 from trackmerge.model.frames import Crash
 from trackmerge.model.notices import FailOpen
 from trackmerge.model.redaction import printable, without_credentials
+from trackmerge.probes import cuda
 
 _HEAD, _TAIL = 1_000, 2_400  # Characters of a long traceback. W&B and MLflow cut a text off after 4,000.
 _MAX_CHAIN = 32
+_MEETING = 0.5  # For the training thread to run into a CUDA error that another thread has met first.
+
+
+def uncaught() -> BaseException | None:
+    """The error that has ended the program. A prompt or notebook keeps its last one long after, so there is none."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def before_abort(training_thread: int) -> BaseException | None:
+    """The CUDA error, if any, for which torch is aborting the process. Only the aborting thread may call it.
+
+    The training thread's own exception is preferred, since its traceback shows the user's code.
+    """
+    if (of_card := cuda.error()) is None:
+        return None
+    deadline = time.monotonic() + _MEETING
+    while time.monotonic() < deadline:
+        handled = sys._current_exceptions().get(training_thread)
+        own = (handled[1] if isinstance(handled, tuple) else handled) or uncaught()
+        if isinstance(own, RuntimeError):
+            return own
+        time.sleep(0.01)
+    return of_card.with_traceback(None)
 
 
 def describe(error: BaseException, now: float, *, with_traceback: bool) -> Crash:
@@ -27,15 +52,22 @@ def _add_details(crash: Crash, error: BaseException, with_traceback: bool) -> No
     chain = [error]
     while (earlier := chain[-1].__cause__ or chain[-1].__context__) and len(chain) < _MAX_CHAIN:
         chain.append(earlier)
-    torch = sys.modules.get("torch")
-    out_of_memory = getattr(getattr(torch, "cuda", None), "OutOfMemoryError", ())
     crash.summary, crash.in_communication = _clean(crash.summary), _is_communication(chain[-1])
-    crash.out_of_memory = any(isinstance(each, out_of_memory) for each in chain)
+    crash.out_of_memory = any(map(_is_out_of_memory, chain))
+    # A failed kernel makes cuBLAS, NCCL or the next call fail, each in its own words. The card still knows why.
+    of_card = str(cuda.error() or "").partition("\n")[0] if isinstance(chain[-1], RuntimeError) else ""
+    crash.in_communication &= not of_card
     if with_traceback:
         told = traceback.TracebackException.from_exception(error)
         crash.summary = " ".join(_clean("".join(told.format_exception_only())).split())[:300]
+        if of_card not in crash.summary:
+            crash.summary += f" Its card had failed with: {_clean(of_card)[:200]}"
         text = _clean("".join(told.format()))
         crash.traceback = text if len(text) <= _HEAD + _TAIL else f"{text[:_HEAD]}\n  [...]\n{text[-_TAIL:]}"
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, getattr(sys.modules.get("torch.cuda"), "OutOfMemoryError", ()))
 
 
 def _is_communication(error: BaseException) -> bool:

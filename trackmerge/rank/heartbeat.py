@@ -2,7 +2,7 @@
 
 The training thread only notes its phase and the time of its latest progress. The sender turns those into the
 heartbeat of each frame. Once the rank has been idle for a while, the sender also looks at the training thread's
-stack, its I/O counters and the state of its collectives, from which the hub explains a stall.
+stack, its I/O counters and the state of its collectives, from which the hub explains a stall. None of that calls CUDA.
 """
 
 from __future__ import annotations
@@ -14,15 +14,19 @@ import threading
 import traceback
 from types import FrameType
 
+import msgspec
+
 from trackmerge.model.clock import Clock
 from trackmerge.model.config import Config
 from trackmerge.model.frames import Heartbeat, Queues
 from trackmerge.model.notices import FailOpen
-from trackmerge.probes import collectives
+from trackmerge.probes import collectives, nccl
 from trackmerge.probes.io import Transfers
 
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
+_AUTOGRAD = os.path.join("torch", "autograd", "")
 _BLOCKED_AFTER = 1.5
+_STACK_AFTER = 10.0
 _STACK_DEPTH = 30
 _INNERMOST = 4  # Beyond these, torch's frames and ours are left out, so that the user's own are in sight.
 _STACK_CHARACTERS = 8_000
@@ -60,7 +64,8 @@ class HeartbeatMonitor:
         native_ids[threading.main_thread().ident] = os.getpid()
         self._transfers = Transfers(native_ids.get(self._thread))
         self._explains = "stall" not in config.disabled_checks
-        self._stack_after, self._queues_after = min(config.stall_timeout / 3, 10.0), config.stall_timeout / 3
+        self._stall_timeout = config.stall_timeout
+        self._queues_after = config.stall_timeout / 3
         self._position: object = None
         self._since = self._stack_sent = 0.0
         self._counters: object = None
@@ -74,44 +79,101 @@ class HeartbeatMonitor:
         beat = Heartbeat(step, None if progressed is None else max(now - progressed, 0.0), activity.phase)
         beat.model, beat.paused, beat.loader = activity.model, activity.paused, activity.loader
         beat.wrapped, beat.startup = activity.wrapped, activity.startup
-        if beat.idle is not None and beat.idle < min(self._stack_after, 0.5):
-            self._transfers.forget()
-            return beat
         with self._guard:
-            self._inspect(beat, progressed, now)
+            self._describe_nccl(beat)
+            if beat.idle is not None and beat.idle < min(self._queues_after, 0.5):
+                self._transfers.forget()
+                self._counters = None
+            else:
+                self._inspect(beat, progressed, now)
         return beat
+
+    def _describe_nccl(self, beat: Heartbeat) -> None:
+        timeouts = nccl.timeouts()
+        # The hub needs the evidence before NCCL's timeout ends the ranks.
+        self._queues_after = min([self._stall_timeout, *timeouts]) / 3
+        if timeouts:
+            beat.nccl_timeout, beat.compiled = max(timeouts), _has_compiled()
 
     def _inspect(self, beat: Heartbeat, progressed: float | None, now: float) -> None:
         """Adds to the heartbeat of an idle rank where its training thread is, and what it waits for."""
-        if (top := sys._current_frames().get(self._thread)) is None:
+        if not (tops := _training_frames(self._thread)):
             return
-        if (position := (id(top), top.f_lasti, progressed)) != self._position:
+        if (position := ([(id(top), top.f_lasti) for top in tops], progressed)) != self._position:
             self._position, self._since = position, now
-        beat.in_collective = _DISTRIBUTED in top.f_code.co_filename and now - self._since >= _BLOCKED_AFTER
+        in_torch = any(_DISTRIBUTED in top.f_code.co_filename for top in tops)
+        beat.in_collective = in_torch and now - self._since >= _BLOCKED_AFTER
+        groups = nccl.counters()
+        still = self._time_without_change(groups, now)
+        if still >= _BLOCKED_AFTER and (busy := [group.timeout for group in groups if group.is_busy]):
+            beat.waiting, beat.nccl_timeout = still, min(busy)
         if not self._explains:
             return
         if (moved := self._transfers.latest(now)) > -math.inf:
             beat.since_io = now - moved
-        queues = self._stalled_queues(now)
+        queues = self._stalled_queues(groups) if still >= self._queues_after else None
+        if groups and queues and queues.exchanging:
+            beat.waiting = still
         # A rank that never logs may still be the stuck one, but a stack in its every frame would be costly.
-        if (now - self._stack_sent if beat.idle is None else beat.idle) >= self._stack_after:
-            self._stack_sent, beat.stack, beat.queues = now, _stack(top), queues
+        if (now - self._stack_sent if beat.idle is None else beat.idle) >= min(
+            self._queues_after, _STACK_AFTER
+        ):
+            self._stack_sent, beat.stack, beat.queues = now, _stack(tops), queues
 
-    def _stalled_queues(self, now: float) -> Queues | None:
-        """A full dump is slow, and asks the device. So it is taken once, when no group has moved for long."""
-        counters = collectives.issued(), len(collectives.groups()), collectives.dump(entries=False)
+    def _time_without_change(self, groups: list[nccl.Counters], now: float) -> float:
+        on_hosts = collectives.dump(entries=False, ask_device=False)
+        counters = collectives.issued(), len(collectives.process_groups()), on_hosts, groups
         if counters != self._counters:
             self._counters, self._counters_since, self._queues = counters, now, None
-        if self._queues is None and now - self._counters_since >= self._queues_after:
-            self._queues = collectives.queues(collectives.read(collectives.dump(), collectives.groups()))
+        return now - self._counters_since
+
+    def _stalled_queues(self, groups: list[nccl.Counters]) -> Queues | None:
+        """A full dump is slow. So it is taken once, when no group has moved for long."""
+        if self._queues is None:
+            recording = collectives.read(collectives.dump(ask_device=False), collectives.groups())
+            self._queues = collectives.queues(recording)
+            nccl.add_to(self._queues, groups)
+            if self._looks_idle(groups):
+                nccl.IDLE_CHECK.begin()
+                return None
+        if self._looks_idle(groups) and nccl.IDLE_CHECK.found_work:
+            return msgspec.structs.replace(self._queues, exchanging=True)
         return self._queues
 
+    @staticmethod
+    def _looks_idle(groups: list[nccl.Counters]) -> bool:
+        return bool(groups) and not any(group.is_busy for group in groups)
 
-def _stack(top: FrameType) -> str:
+
+def _has_compiled() -> bool:
+    counters = getattr(sys.modules.get("torch._dynamo.utils"), "counters", {})
+    return bool(counters.get("stats", {}).get("unique_graphs"))
+
+
+def _training_frames(thread: int) -> list[FrameType]:
+    """The innermost frame of the training thread, and in backward those of the threads that do its work.
+
+    On a GPU, autograd runs hooks and functions on threads of its own, which Python did not start.
+    """
+    frames = sys._current_frames()
+    if (top := frames.get(thread)) is None:
+        return []
+    if _AUTOGRAD not in top.f_code.co_filename:
+        return [top]
+    started = {each.ident for each in threading.enumerate() if not isinstance(each, threading._DummyThread)}
+    return [top, *(frame for other, frame in frames.items() if other not in started and other != thread)]
+
+
+def _stack(tops: list[FrameType]) -> str:
+    text = "\n  In backward, on autograd's thread:\n".join(map(_lines_of, tops))
+    return text[-_STACK_CHARACTERS:].encode(errors="replace").decode()
+
+
+def _lines_of(top: FrameType) -> str:
     frames = list(traceback.walk_stack(top))
     frames[_INNERMOST:] = [each for each in frames[_INNERMOST:] if not _is_library_frame(each[0])]
     lines = [f'  File "{f.f_code.co_filename}", line {n}, in {f.f_code.co_name}' for f, n in frames]
-    return "\n".join(reversed(lines[:_STACK_DEPTH]))[-_STACK_CHARACTERS:].encode(errors="replace").decode()
+    return "\n".join(reversed(lines[:_STACK_DEPTH]))
 
 
 def _is_library_frame(frame: FrameType) -> bool:

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from trackmerge.journal.spool import Spool
 from trackmerge.model.frames import SMALL_JOB, Frame, Origin, frame_interval
-from trackmerge.rank import identity
+from trackmerge.model.notices import FailOpen
+from trackmerge.rank import aborts, crash, identity
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.framing import FrameMaker
 from trackmerge.rank.identity import Identity
@@ -24,6 +25,8 @@ _POLL = 0.05
 _UNREACHABLE = 60.0
 _DEVICE_WAIT = 5.0
 _DISK_WAIT = 5.0
+# How long an abort is held up. The report of an error is worth waiting for a hub that is still starting.
+_HOLD, _HOLD_FOR_ERROR = 1.0, aborts.LONGEST_HOLD - 2.0
 # Thousands of ranks must not make files on a shared disk whenever the hub is a little late.
 _SPOOL_AFTER, _SPOOL_AFTER_IN_LARGE_JOB = 0.3, 5.0
 _SPOOL_BYTES = 32 * 2**20  # Past it most frames in the file have been answered, so it is begun anew.
@@ -38,6 +41,8 @@ class Sender:
         origin = Origin(who.rank, os.getpid(), socket.gethostname(), identity.node())
         self._frames = FrameMaker(context, origin, training_thread)
         self._context, self._link, self._losses = context, link, LossWarnings(who.rank, link)
+        self._training_thread = training_thread or threading.get_ident()
+        self._on_nccl, self._holding = False, FailOpen("the watch for an abort by NCCL")
         self._unstored = UnstoredFrames()
         self._rank, self._interval = who.rank, frame_interval(who.world_size)
         self._spool: Spool | None = None
@@ -78,6 +83,7 @@ class Sender:
         self._wake.set()
         # A thread that is inside a torch call when the interpreter exits aborts the process.
         self._thread.join(1.0)
+        aborts.release(self._before_abort)
         if self._spool and not self._link.ended:
             self._frames.delivered(self._spool.sequence)
         left = self._frames.discard()
@@ -108,6 +114,19 @@ class Sender:
             closing=bool(closing), wait_for_device=not closing or self._composed <= closing
         )
         self._unstored.add(self._newest)
+        self._on_nccl = self._on_nccl or self._newest.heartbeat.nccl_timeout > 0
+        self._hold_aborts()
+
+    def _hold_aborts(self) -> None:
+        if self._on_nccl and not self._stopping:
+            with self._holding:
+                aborts.hold_for(self._before_abort)
+
+    def _before_abort(self) -> None:
+        """On the thread of torch's that is ending the process."""
+        if error := crash.before_abort(self._training_thread):
+            self._context.report_crash(error)
+        self.push(time.monotonic() + (_HOLD_FOR_ERROR if error else _HOLD))
 
     def _await_disk(self) -> None:
         """Until the hub has stored this rank's last frames, a crash of the hub would lose them."""
@@ -143,6 +162,7 @@ class Sender:
                 self._losses.answered()
                 return ack
             more = self._frames.gather()
+            self._hold_aborts()
             if self._spool and (self._spool.sequence or time.monotonic() - began > self._spool_after):
                 self._keep_on_disk(self._spool)
             if time.monotonic() - began > self._patience:

@@ -29,6 +29,7 @@ class Snapshot(NamedTuple):
     to_wall: float
     stage: int | None
     world_size: int
+    on_nccl: bool = False
 
 
 class _Step:
@@ -62,7 +63,7 @@ class _Step:
         beside = part.phase in ("backward", "sync") and self._hooked
         return not entry.on_device or (entry.duration_ms is not None and not beside)
 
-    def unknown(self) -> set[Part]:
+    def unknown(self, sends_unseen: bool) -> set[Part]:
         if self._silent:  # Any waiting is by means that torch does not see.
             declared = any(part.kind == WAIT for part in self.times)
             found = {part for part in self.times if not declared or part.name in (OTHER, "step", "sync")}
@@ -75,6 +76,11 @@ class _Step:
             ):
                 found |= {part for part in self.times if part.phase == "sync"}  # It ends what backward began.
             found = {part for part in found if not (self._overlaps and part.phase == "backward")}
+        if (
+            sends_unseen
+        ):  # Any part may hold one, unless it is a loader's, the optimizer's or that of a whole replica.
+            own = ("data", "optimizer", *(("forward", "backward") if self._overlaps else ()))
+            found |= {part for part in self.times if part.gap or part.phase not in own}
         return {part for part in found if part.kind not in (WORK, WAIT)}
 
 
@@ -92,13 +98,20 @@ def compose(snapshot: Snapshot, timeline: Timeline, clock: HubClock) -> Survey |
     since = max(since, recording.complete_since - snapshot.to_wall)
     if not (covered := [step for step in steps if step.began >= since]):
         entries, covered = [], [_Step(step, [], []) for step in timed]  # The record holds less than a step.
-    survey = _tabulate(covered, recording.groups, entries, snapshot.to_wall, clock)
+    # NCCL's count of a group's operations leaves out sends and receives, so only the record shows them.
+    sends_unseen = snapshot.on_nccl and not any(entry.on_device for entry in entries)
+    survey = _tabulate(covered, recording.groups, entries, snapshot.to_wall, clock, sends_unseen)
     survey.stage, survey.recorded = snapshot.stage, bool(entries)
     return survey
 
 
 def _tabulate(
-    steps: list[_Step], groups: dict[str, Group], entries: list[Entry], to_wall: float, clock: HubClock
+    steps: list[_Step],
+    groups: dict[str, Group],
+    entries: list[Entry],
+    to_wall: float,
+    clock: HubClock,
+    sends_unseen: bool,
 ) -> Survey:
     kinds = {part.name: part.kind for step in steps for part in step.times}
     names = list(dict.fromkeys([OTHER, *kinds]))[:_MAX_PARTS]
@@ -106,7 +119,7 @@ def _tabulate(
     columns = {name: column for column, name in enumerate(names)}
     places: dict[int, tuple[int, int]] = {}
     for row, step in enumerate(steps):
-        doubtful = step.unknown()
+        doubtful = step.unknown(sends_unseen)
         loaded = any(part.name == "data" and not part.gap for part in step.times)
         for part, milliseconds in step.times.items():
             column = columns.get(OTHER if loaded and part.gap else part.name, 0)
@@ -123,7 +136,7 @@ def _tabulate(
         if entry.on_device and entry.duration_ms is None:
             continue
         group = groups[entry.process_group[0]]
-        channel = Channel(collectives.channel_of(entry, group), group.size, entry.on_device)
+        channel = Channel(collectives.channel_of(entry.backend, group), group.size, entry.on_device)
         moment = entry.time_created_ns / 1e9 + clock.offset
         moment = -(entry.duration_ms or 0.0) / 1000 if entry.on_device else moment
         number = channels.setdefault(channel, len(channels))

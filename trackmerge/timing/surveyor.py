@@ -12,7 +12,7 @@ import time
 from collections import deque
 from typing import Any
 
-from trackmerge.probes import collectives, cuda
+from trackmerge.probes import collectives, cuda, nccl
 from trackmerge.rank.context import RankContext
 from trackmerge.timing.blocks import Blocks
 from trackmerge.timing.step_aligner import Iteration
@@ -37,7 +37,7 @@ class Surveyor:
         self._reads_record = world_size > 1 and "waiting" not in context.config.disabled_checks
         self._steps: deque[list[Iteration]] = deque(maxlen=_STEPS)
         self._groups: dict[str, collectives.Group] = {}
-        self._cost = 0.0
+        self._cost, self._on_nccl = 0.0, False
 
     def add(self, iteration: Iteration, ask_device: bool) -> None:
         steps = self._steps
@@ -47,8 +47,8 @@ class Surveyor:
             steps[-1] += [iteration] if len(steps[-1]) < _STEPS else []
             return
         number = iteration.number
-        if number % _LEAST_STRIDE == 1 and self._reads_record:
-            self._groups |= collectives.groups()  # They may be destroyed before the tracker closes.
+        if number % _LEAST_STRIDE == 1 and self._world_size > 1:
+            self._note_groups()
         if steps and number % _LEAST_STRIDE == 0 and (number in _EARLY or number % self._stride() == 0):
             self.survey(ask_device)
         steps.append([iteration])
@@ -62,8 +62,8 @@ class Surveyor:
             with self._blocks.aside() if ask_device else contextlib.nullcontext():
                 began = time.thread_time()
                 dumps = collectives.dump(ask_device=ask_device)
-                self._groups |= collectives.groups()
                 self._cost = time.thread_time() - began
+        self._note_groups()
         snapshot = Snapshot(
             [list(step) for step in self._steps],
             dumps,
@@ -71,8 +71,14 @@ class Surveyor:
             clock.wall() - clock.precise(),
             self._facts.stage,
             self._world_size,
+            self._on_nccl,
         )
         self._context.reports.survey.append(functools.partial(compose, snapshot, self._blocks.timeline))
+
+    def _note_groups(self) -> None:
+        """They may be destroyed before the tracker closes."""
+        self._groups |= collectives.groups()
+        self._on_nccl = self._on_nccl or bool(nccl.timeouts())
 
     def _stride(self) -> int:
         first, last = self._steps[0][0], self._steps[-1][0]

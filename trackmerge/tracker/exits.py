@@ -58,15 +58,13 @@ def outcome_of(error: BaseException | None) -> Outcome:
 
 def note_crash(context: RankContext) -> None:
     """If an error is ending the job, the rank's last frame tells the hub of it."""
-    error, off = _current_error(), context.config.disabled_checks
-    if error and outcome_of(error) == "failed" and "crash" not in off:
-        now = context.clock.wall()
-        context.reports.crash = crash.describe(error, now, with_traceback="traceback" not in off)
+    if (error := _current_error()) and outcome_of(error) == "failed":
+        context.report_crash(error)
 
 
 def _current_error() -> BaseException | None:
     """The exception that is being handled, or that has ended the program."""
-    return sys.exc_info()[1] or _uncaught()
+    return sys.exc_info()[1] or crash.uncaught()
 
 
 def signalled(tracker: Hooks) -> bool:
@@ -121,16 +119,11 @@ def remove(tracker: Hooks) -> None:
 
 def _at_exit() -> None:
     _close_all(True)
-    if isinstance(_uncaught(), KeyboardInterrupt):
+    if isinstance(crash.uncaught(), KeyboardInterrupt):
         # Python notes that it should die of SIGINT, but any `exec` or `eval` erases the note, and importing a
         # module may run one. This writes it again.
         with contextlib.suppress(KeyboardInterrupt):
             exec("raise KeyboardInterrupt")
-
-
-def _uncaught() -> BaseException | None:
-    # A prompt or notebook keeps its last error, long after the user has moved on.
-    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
 def _close_all(at_exit: bool) -> None:

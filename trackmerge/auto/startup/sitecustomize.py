@@ -16,7 +16,10 @@ _STAGES = ("fit", "validate", "test", "predict")
 # For each module: the name to wrap, whether we act before or after the call, and the function in attach.py.
 _WATCHED = {
     "torch": [],
-    "torch.distributed.distributed_c10d": [("init_process_group", "after", "group_made")],
+    "torch.distributed.distributed_c10d": [
+        ("init_process_group", "before", "group_wanted"),
+        ("init_process_group", "after", "group_made"),
+    ],
     "torch.optim.optimizer": [("Optimizer.__init__", "after", "optimizer_made")],
     "lightning.pytorch.trainer.trainer": [("Trainer." + name, "before", "lightning") for name in _STAGES],
     "pytorch_lightning.trainer.trainer": [("Trainer." + name, "before", "lightning") for name in _STAGES],
@@ -73,7 +76,9 @@ class TrackmergeWatcher:
 
         @functools.wraps(function)
         def watched(*args: "Any", **kwargs: "Any") -> "Any":
-            if when == "before":
+            if when == "before" and not is_method:
+                self._tell(event, None)
+            elif when == "before":
                 had = name in vars(args[0])
                 self._tell(event, args[0])
                 if not had and name in vars(args[0]):  # An adapter has just replaced this very method.

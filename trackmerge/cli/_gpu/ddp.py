@@ -18,7 +18,7 @@ _STALL_TIMEOUT, _HANG_SECONDS = 4.0, 14.0
 
 
 class _Training:
-    """An instrumented DDP model, whose loss is its rank plus the step."""
+    """An instrumented DDP model, which logs its rank plus the step as its loss."""
 
     def __init__(self, rig: Rig, tracker: Tracker, seconds: float = _STEP_SECONDS) -> None:
         self.step = 0
@@ -30,10 +30,10 @@ class _Training:
     def run(self, steps: int) -> None:
         """It ends as a real loop does now and then, by reading the loss."""
         for _ in range(steps):
-            loss = self._model(self._inputs).sum() * 0 + dist.get_rank() + self.step
+            loss = self._model(self._inputs).sum()
             loss.backward()
             self._optimizer.step()
-            self._tracker.log({"loss": loss}, step=self.step)
+            self._tracker.log({"loss": torch.full_like(loss, dist.get_rank() + self.step)}, step=self.step)
             self.step += 1
         loss.item()
 

@@ -5,44 +5,59 @@ from __future__ import annotations
 import contextlib
 import statistics
 import time
+from collections.abc import Callable
 
 import torch
 
-from trackmerge.cli._gpu.rig import Busy, Rig, expect, tracking
+from trackmerge.cli._gpu.rig import Busy, Rig, expect, forbidding_waits, tracking
 from trackmerge.probes import GIB, MIB
+from trackmerge.tracker.tracker import Tracker
 
 _PATIENCE = 20.0
 
 
 def tensors(rig: Rig) -> str:
     """`log` takes the value that a tensor has at that point in the stream, and does not wait for it."""
-    value, weight = torch.zeros((), device=rig.device), torch.tensor([1.0, 3.0], device=rig.device)
+    value = torch.zeros((), device=rig.device)
+
+    def log(tracker: Tracker, step: int) -> None:
+        tracker.log({"loss": value.fill_(3)}, step=step)
+        value.zero_()
+
+    return _behind_a_kernel(rig, log, 3)
+
+
+def weights(rig: Rig) -> str:
+    """A weighted mean is worked out on the card."""
+    values, weight = (torch.tensor(numbers, device=rig.device) for numbers in ([2.0, 6.0], [1.0, 3.0]))
+    return _behind_a_kernel(rig, lambda tracker, step: tracker.log({"loss": values}, step, weight=weight), 5)
+
+
+def _behind_a_kernel(rig: Rig, log: Callable[[Tracker, int], None], expected: float) -> str:
     with tracking() as (tracker, received):
         for step in range(2):  # The first round allocates pinned memory and loads kernels.
             rig.occupy(step)
             began = time.perf_counter()
-            with rig.forbidding_waits() if step else contextlib.nullcontext(), tracker.timed("block"):
-                tracker.log({"loss": value.fill_(3)}, step=step)
-                tracker.log({"each": weight * 2}, step=step, weight=weight)
-                value.zero_()
+            with forbidding_waits() if step else contextlib.nullcontext(), tracker.timed("block"):
+                log(tracker, step)
             seconds = time.perf_counter() - began
-        expect(rig.is_busy(), f"log waited {seconds:.2f} s for the card")
-    got = received["loss"] + received["each"]
-    expect(got == [3, 3, 5, 5], f"3, 3, 5 and 5 were logged, but {got} arrived")
-    return f"two logs took {seconds * 1000:.2f} ms behind a kernel of 1 s, and the values are right"
+        expect(not torch.cuda.current_stream().query(), f"log waited {seconds:.2f} s for the card")
+    got = received["loss"]
+    expect(got == [expected] * 2, f"{expected} was logged twice, but {got} arrived")
+    return f"a log took {seconds * 1000:.2f} ms behind a kernel of 1 s, and its value is right"
 
 
 def graph(rig: Rig) -> str:
     """A CUDA call from any of our threads would break the capture."""
-    value = torch.zeros((), device=rig.device)
+    value, captured = torch.zeros((), device=rig.device), torch.cuda.CUDAGraph()
     with tracking() as (tracker, received):
         with tracker.timed("before"):
             tracker.log({"count": value}, step=0)
-        with rig.capturing() as replay, tracker.timed("inside"):
-            value += 1
+        with torch.cuda.graph(captured), tracker.timed("inside"):
+            value.fill_(1)
             tracker.log({"captured": value}, step=0, weight=value)
             time.sleep(1.5)  # The sender and the sampler both run meanwhile.
-        replay()
+        captured.replay()
         tracker.log({"count": value}, step=1)
     expect(received["count"] == [0, 1], f"0 and 1 were logged around it, but {received['count']} arrived")
     expect(not received["captured"], "a tensor that was logged during the capture was not skipped")
@@ -53,7 +68,8 @@ def memory(rig: Rig) -> str:
     with tracking() as (tracker, received):
         torch.empty(512 * MIB, dtype=torch.uint8, device=rig.device)
         held = torch.empty(256 * MIB, dtype=torch.uint8, device=rig.device)
-        torchs, deadline = [size / GIB for size in rig.allocated_and_peak()], time.monotonic() + _PATIENCE
+        torchs = [torch.cuda.memory_allocated() / GIB, torch.cuda.max_memory_allocated() / GIB]
+        deadline = time.monotonic() + _PATIENCE
         ours: list[float] = []
         while ours != torchs and time.monotonic() < deadline:
             tracker.log({"loss": 1})
@@ -62,7 +78,7 @@ def memory(rig: Rig) -> str:
                 v for kind in ("allocated", "peak") for v in received[f"gpu/memory_{kind}_gib/rank_0"][-1:]
             ]
     expect(ours == torchs, f"allocated and peak are {torchs} GiB, but {ours} arrived")
-    expect(rig.allocated_and_peak()[1] / GIB == torchs[1], "torch's peak has been reset")
+    expect(torch.cuda.max_memory_allocated() / GIB == torchs[1], "torch's peak has been reset")
     del held
     return f"{ours[0]:.3f} GiB allocated and a peak of {ours[1]:.3f} GiB, as torch says"
 
@@ -80,12 +96,12 @@ def event_times(rig: Rig) -> str:
     with tracking() as (tracker, received):
         tracker.instrument(model, optimizer)
         train(2)
-        rig.synchronize()
+        torch.cuda.synchronize()
         began = time.perf_counter()
-        with rig.forbidding_waits():
+        with forbidding_waits():
             train(10)
         launching = (time.perf_counter() - began) * 100
-        rig.synchronize()
+        torch.cuda.synchronize()
         running = (time.perf_counter() - began) * 100
     expect(received["time/forward_ms"], "no phase times arrived")
     forward = statistics.median(received["time/forward_ms"])

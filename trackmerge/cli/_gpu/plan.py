@@ -6,7 +6,7 @@ from typing import Literal
 
 import msgspec
 
-ALONE = ("readings", "tensors", "graph", "memory", "event times")
+ALONE = ("readings", "tensors", "weights", "graph", "memory", "event times")
 TOGETHER = ("DDP", "slow rank", "hang")
 
 

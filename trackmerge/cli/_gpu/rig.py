@@ -6,7 +6,7 @@ import contextlib
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,9 +32,7 @@ def expect(holds: object, otherwise: str) -> None:
 
 
 class Rig:
-    """One card. Every CUDA call of the trials is here, so that the tests can run them without one."""
-
-    backend = "nccl"
+    """One card, which it can keep busy for a given time."""
 
     def __init__(self, index: int) -> None:
         torch.cuda.set_device(index)
@@ -42,39 +40,24 @@ class Rig:
         self.uuid = str(getattr(torch.cuda.get_device_properties(index), "uuid", ""))
         self._cycles_per_second = float(_CALIBRATION_CYCLES)
         for seconds in (1.0, 0.1, 0.1):  # The first rounds load the kernel, and wake the card.
-            self.synchronize()
+            torch.cuda.synchronize()
             began = time.perf_counter()
             self.occupy(seconds)
-            self.synchronize()
+            torch.cuda.synchronize()
             self._cycles_per_second *= seconds / (time.perf_counter() - began)
 
     def occupy(self, seconds: float) -> None:
         """Queues a kernel that runs for about this long. torch has no public one."""
         torch.cuda._sleep(int(seconds * self._cycles_per_second))
 
-    def synchronize(self) -> None:
-        torch.cuda.synchronize()
 
-    def is_busy(self) -> bool:
-        return not torch.cuda.current_stream().query()
-
-    @contextlib.contextmanager
-    def forbidding_waits(self) -> Iterator[None]:
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-
-    @contextlib.contextmanager
-    def capturing(self) -> Iterator[Callable[[], None]]:
-        """Gives the function that replays the graph."""
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            yield graph.replay
-
-    def allocated_and_peak(self) -> tuple[int, int]:
-        return torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+@contextlib.contextmanager
+def forbidding_waits() -> Iterator[None]:
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 class Busy(torch.nn.Module):

@@ -49,7 +49,7 @@ def readings(rig: Rig) -> str:
         # It is asked for the card that torch names, so that it also tells whether we read the right one.
         uuid = f"GPU-{rig.uuid}" if rig.uuid else label.rpartition(" ")[2]
         before, (driver, *theirs), after = _read(probe), _ask(uuid), _read(probe)
-        rig.synchronize()
+        torch.cuda.synchronize()
     expect(label.endswith(uuid), f"we read {label}, but torch uses {uuid}")
     pairs, wrong = [], []
     for (name, field), text in zip(_FIELDS.items(), theirs, strict=True):

@@ -20,6 +20,7 @@ _GROUP_TIMEOUT = datetime.timedelta(seconds=90)
 _TRIALS: dict[str, Callable[[Rig], str]] = {
     "readings": smi.readings,
     "tensors": one_card.tensors,
+    "weights": one_card.weights,
     "graph": one_card.graph,
     "memory": one_card.memory,
     "event times": one_card.event_times,
@@ -29,13 +30,13 @@ _TRIALS: dict[str, Callable[[Rig], str]] = {
 }
 
 
-def main(make_rig: Callable[[int], Rig] = Rig) -> None:
+def main() -> None:
     """The arguments are the plan, and the file to which each result is added as soon as it is known."""
     plan = msgspec.json.decode(sys.argv[1], type=Plan)
-    rig = make_rig(plan.card)
+    rig = Rig(plan.card)
     for name in plan.trials:
         if name in TOGETHER and not dist.is_initialized():
-            dist.init_process_group(rig.backend, plan.meeting, _GROUP_TIMEOUT, plan.world_size, plan.rank)
+            dist.init_process_group("nccl", plan.meeting, _GROUP_TIMEOUT, plan.world_size, plan.rank)
         with Path(sys.argv[2]).open("ab") as results:
             results.write(msgspec.json.encode(_attempt(name, rig, plan.rank)) + b"\n")
     if dist.is_initialized():

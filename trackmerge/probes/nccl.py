@@ -1,0 +1,138 @@
+"""Where this rank stands in its NCCL groups, read without a CUDA call, so that any thread may ask.
+
+torch's record of each collective asks the driver about the unfinished ones, with Python's lock in hand. So only the
+counters that its watchdog keeps for each group are read here. They say less: not which operation is unfinished, nor
+in which group the rank began to wait first. All of it is private, so each call copes with its absence.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from trackmerge.model.frames import Pending, Queues
+from trackmerge.probes import collectives, cuda
+from trackmerge.probes.collectives import Group
+
+
+class Status(msgspec.Struct, frozen=True, rename=lambda name: f"last_{name}_collective"):
+    """The numbers of a group's latest operations, or -1. Only with NCCL's timing on does `started` move.
+
+    Sends and receives are numbered apart from collectives, and a number does not say of which kind it is.
+    """
+
+    enqueued: int = -1
+    started: int = -1
+    completed: int = -1
+
+
+class _Dump(msgspec.Struct):
+    """Empty while torch's recorder is off."""
+
+    pg_status: dict[int, Status] = {}
+
+
+class Counters(NamedTuple):
+    """Of one group. `begun` counts only collectives, and is kept even with the recorder off."""
+
+    group: Group
+    begun: int
+    status: Status
+    timeout: float  # After so many seconds in one operation, torch ends the process.
+
+    @property
+    def is_busy(self) -> bool:
+        """False can be a coincidence of a send's number with a collective's, which `IdleCheck` rules out."""
+        return self.status.enqueued != self.status.completed
+
+
+def _backends() -> Iterator[tuple[Any, Any]]:
+    """Each group that has NCCL, with that backend. No reference is kept, since the last one destroys the group."""
+    kind = getattr(sys.modules.get("torch.distributed"), "ProcessGroupNCCL", None)
+    for group in collectives.process_groups() if kind and cuda.started() else ():
+        with contextlib.suppress(RuntimeError):  # It has no backend for CUDA.
+            backend = group._get_backend(sys.modules["torch"].device("cuda"))
+            backend = getattr(backend, "wrapped_pg", backend)  # As under TORCH_DISTRIBUTED_DEBUG=DETAIL.
+            if kind and isinstance(backend, kind) and backend.size() > 1:
+                yield group, backend
+
+
+def timeouts() -> list[float]:
+    """One for each NCCL group, in seconds."""
+    return [backend.options._timeout.total_seconds() for _, backend in _backends()]
+
+
+def counters() -> list[Counters]:
+    statuses: dict[int, Status] = {}
+    with contextlib.suppress(AttributeError, KeyError):
+        dump = sys.modules["torch._C._distributed_c10d"]._dump_nccl_trace_json(False, False)
+        statuses = msgspec.json.decode(dump, type=_Dump, strict=False).pg_status
+    found = []
+    for group, backend in _backends():
+        with contextlib.suppress(KeyError, ValueError):  # Another thread is making or destroying it.
+            status = statuses.get(getattr(backend, "uid", -1), Status())
+            begun, timeout = backend._get_sequence_number_for_group(), backend.options._timeout
+            found.append(Counters(collectives.describe(group), begun, status, timeout.total_seconds()))
+    return found
+
+
+def add_to(queues: Queues, groups: list[Counters]) -> None:
+    """Adds what the counters show to what the other backends' record has shown."""
+    for group, begun, status, _ in groups:
+        channel = collectives.channel_of("nccl", group)
+        queues.begun[channel] = begun
+        if status.completed < status.enqueued == begun:
+            queues.pending.append(Pending(group.key, channel, max(status.completed, 0) + 1, ""))
+        else:
+            queues.exchanging |= status.enqueued != status.completed
+    if used := [each for each in groups if each.begun or each.status != Status()]:
+        queues.recorded = all(each.status != Status() for each in used)
+    queues.timed = any(each.status.started >= 0 for each in groups)
+    busy = [each.status for each in groups if each.is_busy]
+    if any(status.started == max(status.completed, 0) + 1 for status in busy):
+        queues.started = True
+    elif (
+        queues.timed and busy and all(status.started == status.completed < status.enqueued for status in busy)
+    ):
+        queues.started = False
+
+
+class IdleCheck:
+    """Makes sure that nothing is unfinished, also with the recorder off.
+
+    torch can only be asked to wait until that is so. A thread does the waiting, and one that is still there is the
+    answer.
+    """
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        atexit.register(self._settle)
+
+    @property
+    def found_work(self) -> bool:
+        """Ask a moment after `begin`."""
+        return self._thread is not None and self._thread.is_alive()
+
+    def begin(self) -> None:
+        if not self.found_work:
+            self._thread = threading.Thread(target=self._wait, name="trackmerge-idle-check", daemon=True)
+            self._thread.start()
+
+    def _wait(self) -> None:
+        for _, backend in _backends():
+            with contextlib.suppress(AttributeError, RuntimeError):
+                backend._wait_for_pending_works()
+
+    def _settle(self) -> None:
+        """A thread that comes back from torch while the interpreter exits aborts the process."""
+        if self._thread:
+            self._thread.join(1.0)
+
+
+IDLE_CHECK = IdleCheck()
