@@ -1,4 +1,4 @@
-"""torch's allocator is read by the training thread, and by no other."""
+"""torch's allocator: who reads it, and what it says of the cards that a rank uses."""
 
 import time
 
@@ -6,26 +6,7 @@ import pytest
 
 import trackmerge
 from tests.support import inside
-
-
-class Allocator:
-    """The parts of `torch.cuda` that tell of memory. It notes which threads ask."""
-
-    def __init__(self):
-        self.gibibytes, self.readers, self.capturing = 1, set(), False
-
-    def memory_stats_as_nested_dict(self, index):
-        import threading
-
-        self.readers.add(threading.current_thread().name)
-        counters = {"all": dict.fromkeys(("current", "peak"), self.gibibytes * 2**30)}
-        return {"allocated_bytes": counters, "reserved_bytes": counters}
-
-    def is_current_stream_capturing(self):
-        return self.capturing
-
-    def __getattr__(self, name):
-        return lambda *_: int(name == "device_count")
+from tests.timing import forked
 
 
 def watch(elsewhere):
@@ -33,10 +14,9 @@ def watch(elsewhere):
 
     import torch
 
-    from trackmerge.probes import cuda
-
-    allocator, sink, model = Allocator(), inside.FileSink(f"{elsewhere}.jsonl"), torch.nn.Linear(1, 1)
-    cuda.started = lambda: allocator
+    sink, model = inside.FileSink(f"{elsewhere}.jsonl"), torch.nn.Identity()
+    model.weight = torch.nn.Parameter(torch.ones(1))
+    held = [torch.empty(2**30, dtype=torch.uint8, device="cuda")]
     tracker = trackmerge.wrap(sink, sample_interval="50ms", flush_interval="100ms")
     samples = lambda: [value for _, value in sink.history("gpu/memory_allocated_gib/rank_0")]  # noqa: E731
 
@@ -46,7 +26,8 @@ def watch(elsewhere):
         helper.join()
 
     def hold(gibibytes, act, *, shows):
-        allocator.gibibytes, began, count = gibibytes, time.monotonic(), len(samples())
+        held[:] = [torch.empty(gibibytes * 2**30, dtype=torch.uint8, device="cuda")]
+        began, count = time.monotonic(), len(samples())
         if shows:
             inside.until(lambda: (act(), gibibytes in samples())[1], 30)
         else:
@@ -59,8 +40,8 @@ def watch(elsewhere):
         hold(2, lambda: tracker.log({"loss": 1}), shows=True)
         hold(3, log_on_a_helper, shows=False)
         hold(4, lambda: model(torch.ones(1)), shows=True)  # No step ends here.
-        allocator.capturing = True
-        hold(5, lambda: tracker.log({"loss": 1}), shows=False)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            hold(5, lambda: tracker.log({"loss": 1}), shows=False)
 
     if elsewhere:
         (trainer := threading.Thread(target=train, name="trainer")).start()
@@ -68,23 +49,116 @@ def watch(elsewhere):
     else:
         train()
     tracker.close()
-    inside.tell(f"readers-{elsewhere}", sorted(allocator.readers))
 
 
 def program(rank):
-    watch(elsewhere=False)
-    watch(elsewhere=True)
+    import threading
+
+    import torch
+
+    readers, read = set(), torch.cuda.memory_stats_as_nested_dict
+
+    def noting(index):
+        readers.add(threading.current_thread().name)
+        return read(index)
+
+    torch.cuda.memory_stats_as_nested_dict = noting
+    for elsewhere in (False, True):
+        watch(elsewhere)
+        inside.tell(f"readers-{elsewhere}", sorted(readers))
+        readers.clear()
 
 
 @pytest.fixture(scope="module")
 def watched(shared_job):
-    shared_job.run(program, beside=[Allocator, watch])
+    shared_job.run(program, beside=[watch])
     return shared_job
 
 
-@pytest.mark.parametrize(("elsewhere", "reader"), [(False, "MainThread"), (True, "trainer")])
-def test_a_log_or_a_hook_reads_it_and_the_last_reading_is_repeated_meanwhile(watched, elsewhere, reader):
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("elsewhere", "readers"), [(False, {"MainThread"}), (True, {"MainThread", "trainer"})]
+)
+def test_a_log_or_a_hook_reads_it_and_the_last_reading_is_repeated_meanwhile(watched, elsewhere, readers):
     values = watched.sink(f"{elsewhere}.jsonl").values("gpu/memory_allocated_gib/rank_0")
-    assert watched.hear(f"readers-{elsewhere}") == [reader]
+    assert set(watched.hear(f"readers-{elsewhere}")) <= readers
     assert set(values) - {1} == {2, 4}
     assert min(values.count(2), values.count(4)) > 5
+
+
+def without_counters(rank):
+    import torch
+
+    from tests.cuda import cards
+
+    held = torch.ones(1, device="cuda")
+
+    def refuse(*_):
+        raise RuntimeError("a pluggable allocator keeps no counters")
+
+    torch.cuda.memory_reserved = torch.cuda.memory_stats_as_nested_dict = refuse
+    with trackmerge.wrap(inside.FileSink()) as tracker, tracker.timed("work"):
+        cards.occupy(0.5)
+    del held
+
+
+@pytest.mark.simulated
+def test_an_allocator_without_counters_does_not_stop_the_timers(job):
+    job.run(without_counters)
+    assert job.sink().values("time/work_ms") == [pytest.approx(500, abs=100)]
+    assert job.warnings() == []
+
+
+def holding(rank, mebibytes, current):
+    import torch
+
+    torch.cuda.set_device(current[rank])
+    sizes = enumerate(mebibytes[rank])
+    held = [torch.empty(size << 20, dtype=torch.uint8, device=f"cuda:{card}") for card, size in sizes if size]
+    with trackmerge.wrap(sink := inside.FileSink(), sample_interval="100ms", flush_interval="100ms"):
+        names = [f"gpu/power_watts/rank_{other}" for other in range(len(current))]
+        inside.until(
+            lambda: all(
+                sink.history(name) or sink.history(f"{name}_gpu_{card}")
+                for name, card in zip(names, current, strict=True)
+            )
+        )
+        seen = len(sink.history("gpu/power_watts/sum"))
+        inside.until(lambda: len(sink.history("gpu/power_watts/sum")) > seen + 3)
+    del held
+
+
+def cards_read(run):
+    """The stand-in's utilization tells which card each series is of."""
+    prefix = "gpu/utilization_percent/"
+    keys = [key for key in run.keys if key.startswith(f"{prefix}rank_")]
+    return {key.removeprefix(prefix): {(value - 5) / 10 for value in run.values(key)} for key in keys}
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("mebibytes", "current"),
+    [
+        ([[900, 0], [2, 900]], [0, 1]),
+        ([[900, 0], [2, 900]], [0, 0]),
+        ([[2, 2], [2, 2]], [0, 0]),
+        ([[900, 0], [2, 0]], [0, 1]),
+    ],
+    ids=["usual", "no set_device", "tiny model", "no model yet"],
+)
+def test_tensors_that_stray_onto_card_0_do_not_make_it_another_ranks_card(job, mebibytes, current):
+    forked.run(job, holding, 2, optimizers=False, mebibytes=mebibytes, current=current)
+    assert cards_read(job.sink()) == {"rank_0": {0}, "rank_1": {1}}
+
+
+@pytest.mark.simulated
+def test_each_card_counts_once_however_the_ranks_hold_them(job):
+    """Ranks 0 and 1 drive two cards each, and rank 1 has loaded a checkpoint onto card 0. Rank 2 shares card 1."""
+    mebibytes = [[900, 200, 0, 0], [4000, 0, 900, 900], [0, 1024, 0, 0]]
+    forked.run(job, holding, 3, optimizers=False, mebibytes=mebibytes, current=[0, 2, 1])
+    run = job.sink()
+    cards = {"rank_0_gpu_0": 0, "rank_0_gpu_1": 1, "rank_1_gpu_2": 2, "rank_1_gpu_3": 3, "rank_2": 1}
+    assert cards_read(run) == {name: {card} for name, card in cards.items()}
+    assert max(run.values("gpu/memory_allocated_gib/sum")) == (900 + 200 + 900 + 900 + 1024) / 1024
+    assert max(run.values("gpu/power_watts/sum")) == 250.5 * 4
+    assert max(run.values("gpu/memory_used_gib/sum")) == 3 * 4

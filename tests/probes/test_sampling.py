@@ -4,7 +4,6 @@ import itertools
 import math
 import os
 import time
-import types
 
 import pytest
 
@@ -12,7 +11,7 @@ import trackmerge
 from tests.support import inside
 from tests.support.simulation import Simulation
 from tests.timing import forked
-from trackmerge.probes import cuda, gpu, stat
+from trackmerge.probes import stat
 
 
 def two_nodes(rank):
@@ -76,47 +75,6 @@ def test_unsupported_power_is_absent_without_noise(nodes):
 def test_a_slow_rank_is_named_with_its_card_and_throttling(nodes):
     (message,) = nodes.warnings()
     assert all(part in message for part in ("rank 3 on", "Stand-in GPU-ab111111", "work phase", "by heat"))
-
-
-def torch_cuda(mebibytes, current):
-    """Stands in for torch's allocator, which holds so much on each of four devices."""
-    import types
-
-    def stats(index):
-        counters = {"all": dict.fromkeys(("current", "peak"), mebibytes[index] * 2**20)}
-        return {"allocated_bytes": counters, "reserved_bytes": counters}
-
-    return types.SimpleNamespace(
-        device_count=lambda: 4,
-        get_device_properties=lambda index: None,
-        is_current_stream_capturing=bool,
-        current_device=lambda: current,
-        memory_stats_as_nested_dict=stats,
-    )
-
-
-@pytest.mark.parametrize(
-    ("mebibytes", "current"),
-    [
-        ([[900, 0, 0, 0], [2, 900, 0, 0]], [0, 1]),
-        ([[900, 0, 0, 0], [2, 900, 0, 0]], [0, 0]),
-        ([[2, 2, 0, 0], [2, 2, 0, 0]], [0, 0]),
-        ([[900, 0, 0, 0], [2, 0, 0, 0]], [0, 1]),
-    ],
-    ids=["usual", "no set_device", "tiny model", "no model yet"],
-)
-def test_tensors_that_stray_onto_card_0_do_not_make_it_another_ranks_card(monkeypatch, mebibytes, current):
-    def card(index, uuid):
-        return types.SimpleNamespace(uuid=f"card {index}", read=dict)
-
-    vendor = types.SimpleNamespace(default=set(), extra=set(), count=4, card=card, close=bool)
-    monkeypatch.setattr(gpu, "_open_vendor", lambda *_: vendor)
-    for rank in range(2):
-        monkeypatch.setenv("LOCAL_RANK", str(rank))
-        monkeypatch.setattr(cuda, "started", lambda: torch_cuda(mebibytes[rank], current[rank]))  # noqa: B023
-        (devices := cuda.Devices()).begin()
-        (probe := gpu.GpuProbe(devices, rank)).read()
-        assert {part: card.uuid for part, card in probe.parts.items()} == {0: f"card {rank}"}
 
 
 def long_step(rank):

@@ -1,8 +1,8 @@
 // The few kernels that are carried out, on small contiguous tensors. Any other leaves its output as the memory was.
 //
 // Filling, converting and concatenating only move values. Integers are also added, multiplied, compared and summed,
-// since torch's own code passes sizes and votes through the card. No float is ever computed. A kernel is recognised by
-// the name under which torch registers it.
+// since torch's own code passes sizes and votes through the card. No float is ever computed, and a whole tensor's
+// sum or mean is given as 0, so that a loss is finite. A kernel is recognised by the name that torch registers.
 #include <map>
 #include <regex>
 
@@ -85,23 +85,30 @@ struct Offsets {
     unsigned dimensions, sizes[25][3], strides[25][TENSORS];
 };
 
-struct SumOfLongs {
-    int64_t operation, identity;
+template <typename Element>
+struct Reduction {
+    Element operation, identity;
     int element_size, inputs, outputs, other_settings[13];
     Offsets<1> of_input;
     Offsets<2> of_output;
     const char* from;
-    int64_t* to;
+    Element* to;
 };
 
 Effect sum(dim3, void** arguments) {
-    return [given = *(SumOfLongs*)arguments[0]] {
+    return [given = *(Reduction<int64_t>*)arguments[0]] {
         if (given.outputs != 1 || given.of_input.dimensions > 1 || size_t(given.inputs) > MOST_ELEMENTS) return;
         uint64_t total = 0;
         for (int index = 0; index < given.inputs; index++)
             total += *(int64_t*)(given.from + size_t(index) * given.of_input.strides[0][0]);
         *given.to = total;
     };
+}
+
+template <typename Element>
+Effect zero(dim3, void** arguments) {
+    auto& given = *(Reduction<Element>*)arguments[0];
+    return [to = given.to, outputs = given.outputs] { std::fill_n(to, outputs == 1, 0); };
 }
 
 }  // namespace
@@ -112,6 +119,8 @@ Reader sim::reader_for(const std::string& name) {
     if (has(R"(CatArrInputTensorMetadata<[^,]*OpaqueType<(\d+)u>, unsigned int, (\d+))"))
         return concatenating(std::stoi(found[1]), std::stoi(found[2]));
     if (has("reduce_kernel<.*[^_]sum_functor<long, long, long>")) return sum;
+    if (has("reduce_kernel<.*(?:[^_a-z]sum_functor|MeanOps)<(float|double), \\1, \\1"))
+        return found[1] == "float" ? zero<float> : zero<double>;
     if (!has("vectorized_elementwise_kernel<|unrolled_elementwise_kernel<.*TrivialOffsetCalculator")) return {};
     if (has("FillFunctor<([^>]*)>")) return filling(type_named(found[1]));
     // aten/src/ATen/native/cuda/Copy.cu, and MemoryAccess.cuh for the loader and the storer, which begin with a type.
