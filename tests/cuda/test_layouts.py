@@ -27,7 +27,7 @@ def test_the_rank_at_fault_is_named_and_no_other(job, layout, compiled):
     assert "an illegal memory access was encountered" in failed[0].text.partition("\n")[0]
 
 
-@pytest.mark.parametrize("layout", ["ddp", "pipeline"])
+@pytest.mark.parametrize("layout", ["ddp", "tensor"])
 def test_with_timing_a_stuck_card_is_named(job, layout):
     ((trial, findings),) = blame.run(job, layout, False, blame.draw(["card"], layout), blame.TIMING).items()
     assert findings[0].ranks == (trial.rank,)

@@ -80,7 +80,7 @@ def analyse(queues: dict[int, Queues], blocked: Collection[int], silent: int = 0
     outside = all(own.started for own in queues.values()) or (
         min(witnesses, default=0) > 1 and not exchanging
     )
-    return Deadlock(culprits, lines if jams or culprits else [], charge, not free, outside)
+    return Deadlock(culprits, lines, charge, not free, outside)
 
 
 def _among_waiting(jams: list[_Jam], queues: dict[int, Queues]) -> tuple[list[int], str]:
@@ -101,15 +101,17 @@ def _lagging(jams: list[_Jam], queues: dict[int, Queues]) -> list[int]:
     """The ranks that are still in collectives which the other members have finished.
 
     A broadcast can end for the others while one member waits elsewhere, and NCCL's counters can mislead in a group
-    that also sends. So the collective must be known as the rank's oldest, or it must be behind most members twice.
+    that also sends. So unless the collective is known as the rank's oldest, it must be behind in several groups: in
+    two where most members have passed, or in four where half have.
     """
-    times_behind: Counter[int] = Counter()
+    evidence: dict[int, float] = defaultdict(float)
     for jam in jams:
+        lead = len(jam.passed) - len(jam.inside)
         for rank, pending in jam.inside.items() if jam.passed and not jam.missing else ():
             own = queues[rank]
             is_oldest = pending.operation and pending is own.pending[0] and not own.exchanging
-            times_behind[rank] += 2 if is_oldest else len(jam.passed) > len(jam.inside)
-    return sorted(rank for rank, times in times_behind.items() if times >= 2)
+            evidence[rank] += 1 if is_oldest else 1 / 2 if lead > 0 else 1 / 4 if lead == 0 else 0
+    return sorted(rank for rank, weight in evidence.items() if weight >= 1)
 
 
 def _jam(stuck: Pending, queues: dict[int, Queues], members: list[int], holder: int) -> _Jam:

@@ -146,7 +146,8 @@ class Stalls:
             return None
         blocked = [rank.status.rank for rank in heard if rank.heartbeat.in_collective]
         deadlock = analyse(queues, blocked, len(silent) if roster.on_nccl else 0)
-        if not (self._progress.begun or deadlock.lines or deadlock.culprits or blocked):
+        may_be_launching = silent and any(rank.heartbeat.compiled for rank in live)
+        if not (self._progress.begun or deadlock.lines or deadlock.culprits or may_be_launching):
             return None  # The job is still setting up.
         frozen = silent if self._silence_blames(silent, heard, deadlock) else []
         suspects = frozen or [roster.ranks[number] for number in deadlock.culprits]

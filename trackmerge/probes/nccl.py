@@ -51,6 +51,11 @@ class Counters(NamedTuple):
         """False can be a coincidence of a send's number with a collective's, which `IdleCheck` rules out."""
         return self.status.enqueued != self.status.completed
 
+    @property
+    def ends_in_collective(self) -> bool:
+        """Whether the numbers are those of a group in which only collectives are unfinished."""
+        return self.status.completed < self.status.enqueued == self.begun
+
 
 def _backends() -> Iterator[tuple[Any, Any]]:
     """Each group that has NCCL, with that backend. No reference is kept, since the last one destroys the group."""
@@ -84,23 +89,23 @@ def counters() -> list[Counters]:
 
 def add_to(queues: Queues, groups: list[Counters]) -> None:
     """Adds what the counters show to what the other backends' record has shown."""
-    for group, begun, status, _ in groups:
+    for each in groups:
+        group, begun, status, _ = each
         channel = collectives.channel_of("nccl", group)
         queues.begun[channel] = begun
-        if status.completed < status.enqueued == begun:
+        if each.ends_in_collective:
             queues.pending.append(Pending(group.key, channel, max(status.completed, 0) + 1, ""))
         else:
-            queues.exchanging |= status.enqueued != status.completed
+            queues.exchanging |= each.is_busy
     if used := [each for each in groups if each.begun or each.status != Status()]:
         queues.recorded = all(each.status != Status() for each in used)
     queues.timed = any(each.status.started >= 0 for each in groups)
-    busy = [each.status for each in groups if each.is_busy]
-    if any(status.started == max(status.completed, 0) + 1 for status in busy):
+    busy = [each for each in groups if each.is_busy]
+    if any(each.status.started == max(each.status.completed, 0) + 1 for each in busy):
         queues.started = True
-    elif (
-        queues.timed and busy and all(status.started == status.completed < status.enqueued for status in busy)
-    ):
-        queues.started = False
+    # Sends and receives end in any order, so one that has started can hide behind a later one that has ended.
+    elif queues.timed and busy and all(each.ends_in_collective for each in busy):
+        queues.started = None if any(each.status.started > each.status.completed for each in busy) else False
 
 
 class IdleCheck:
