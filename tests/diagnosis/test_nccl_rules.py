@@ -29,7 +29,7 @@ def stuck(queues, **fields):
 
 def running(ranks, **fields):
     hub = Hub(ranks, stall_timeout=10)
-    hub.wait(5, dict.fromkeys(range(ranks), {**ON_NCCL, **fields}))
+    hub.wait(5, dict.fromkeys(range(ranks), ON_NCCL | fields))
     return hub
 
 

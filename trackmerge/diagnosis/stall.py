@@ -163,8 +163,11 @@ class Stalls:
         first, self._undecided = not self._undecided, True
         worth_saying = first and (len(live) > 1 or deadlock.lines)
         if roster.on_nccl and deadlock.all_wait and not any(own.timed for own in queues.values()):
+            can_name = not (silent or any(own.exchanging for own in queues.values()))
             gain = (
-                "see which in the record that torch dumps at its timeout" if silent else "have its rank named"
+                "have its rank named"
+                if can_name
+                else "see which in the record that torch dumps at its timeout"
             )
             deadlock.lines.append(f"{_TIMING_HINT} {gain}.")
         return self._alike(heard, lead, deadlock, wall) if worth_saying else None
