@@ -1,7 +1,9 @@
 """CUDA tensors, timers and graphs in one process."""
 
+import json
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -138,3 +140,10 @@ def test_timings_that_are_pending_at_sigterm_give_no_warning(job):
     assert job.run(terminated, check=False) == [-signal.SIGTERM]
     assert job.sink().history("loss") == [(0, 0), (1, 1), (2, 2)]
     assert (job.warnings(), job.sink().values("health/dropped_values")) == ([], [])
+
+
+@pytest.mark.gpu
+def test_the_benchmark_runs_without_a_hidden_wait_for_the_card(job):
+    job.wait([job.spawn([sys.executable, "-m", "tests.benchmarks.gpu"])])
+    (line,) = [line for line in job.output().splitlines() if line.startswith("{")]
+    assert json.loads(line)["log and instrument, ms a step"] > 0
