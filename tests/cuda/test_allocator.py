@@ -49,6 +49,7 @@ def watch(elsewhere):
     else:
         train()
     tracker.close()
+    held.clear()  # The closures above may outlive this call.
 
 
 def program(rank):

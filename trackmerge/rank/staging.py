@@ -7,6 +7,7 @@ not even an event query, which would break a graph capture.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import threading
 from typing import Any
@@ -28,6 +29,9 @@ class _Block:
         # A tensor made in inference mode could not be written to outside it.
         with torch.inference_mode(False):
             self.tensor = torch.empty(size, dtype=torch.float64, device="cpu", pin_memory=pinned)
+        if pinned:
+            # Not even the interpreter's exit may free it: after a failed kernel, torch would abort the process there.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.tensor))
         self.values = self.tensor.numpy()
         self.bits = self.values.view(np.uint64)
         self.used = 0
