@@ -54,7 +54,7 @@ class Hub:
         for rank, survey in enumerate(surveys):
             self.surveys.hear(rank, survey, self.now)
         self.steps += (steps := self.surveys.settle(self.now, everything=False))
-        for work in self.windows.add(steps, self.surveys.stages):
+        for work in self.windows.add(steps, self.surveys):
             self.diagnosis.examine(Evidence(self.now, self.now, work=work))
         self.findings += self.diagnosis.take()
 

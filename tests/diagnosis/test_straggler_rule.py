@@ -102,7 +102,6 @@ def test_a_job_is_input_bound_only_if_every_rank_waits_for_data():
     hub = Hub(2)
     assert hub.observe({"data": work([150, 150]), "forward": work([100, 100])}) == [("input_bound",)]
     assert hub.findings[0].cost == pytest.approx(0.6, abs=0.01)
-    assert "No DataLoader was seen" in hub.findings[0].text
     assert Hub(2).observe({"data": work([5, 150]), "forward": work([100, 100])}) == [("straggler", 1)]
 
 

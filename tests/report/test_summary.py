@@ -48,7 +48,7 @@ def test_the_parts_add_up_to_the_wall_time(simulated, monkeypatch, every_n_steps
     expected = {"wall": 10.8, "startup": 2, "compute": 6, "data": 1, "evaluation": 0.8, "checkpoint": 1}
     rest = dict.fromkeys(("waiting", "downtime", "replayed", "other"), 0)
     assert found["seconds"] == pytest.approx(expected | rest, abs=0.01)
-    assert (found["goodput"], found["steps"]) == (pytest.approx(7 / 10.8, abs=0.01), 20)
+    assert (found["goodput"], found["steps"]) == (pytest.approx(6 / 10.8, abs=0.01), 20)
     text = command("summary", run)
     assert text.startswith("The largest loss is starting up: 2.0 s of the run's 10.8 s (19%).\n")
     assert "Mean step: 350 ms (data 50, forward 100, backward 200" in text

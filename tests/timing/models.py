@@ -6,6 +6,12 @@ from collections import defaultdict
 import torch
 
 
+_in_loader = []
+_batches = iter(
+    torch.utils.data.DataLoader(range(2**40), collate_fn=lambda _: _in_loader.pop()(), generator=torch.Generator())
+)
+
+
 class Pauses:
     now, sleep = staticmethod(time.perf_counter), staticmethod(time.sleep)
 
@@ -14,6 +20,14 @@ class Pauses:
         self.taken = defaultdict(float)
 
     def __call__(self, phase, share=1):
+        """The pause of `data` is taken inside a DataLoader."""
+        if phase == "data":
+            _in_loader.append(lambda: self._pause(phase, share))
+            next(_batches)
+        else:
+            self._pause(phase, share)
+
+    def _pause(self, phase, share):
         began = self.now()
         self.sleep(self.milliseconds[phase] * share / 1000)
         self.taken[phase] += (self.now() - began) * 1000

@@ -10,30 +10,42 @@ import torch
 
 from tests.timing import models
 from trackmerge.timing import (
-    blocks,
-    gradients,
+    adding,
+    books,
+    inference,
     instrument,
-    iterations,
-    phases,
+    ledger,
+    naming,
+    optimizers,
+    passes,
     replicas,
     step_aligner,
+    steps,
     stopwatch,
     surveyor,
     timeline,
+    works,
 )
 
 STEPS = 18
 CLASSES = [
-    blocks.Blocks,
-    gradients.Gradients,
-    iterations.Iterations,
-    phases.Phases,
+    adding.Adder,
+    books.Books,
+    inference.Inferences,
+    ledger.Ledger,
+    naming.Namer,
+    optimizers.Optimizers,
+    passes.Passes,
     replicas.Replicas,
     step_aligner.StepAligner,
+    steps.Steps,
     stopwatch.Stopwatch,
     surveyor.Surveyor,
     timeline.Timeline,
+    works.Works,
 ]
+# These would leave hooks or threads behind for the next test, or run on the sampler's thread.
+ON_THEIR_OWN = ("remove", "close", "is_in_model")
 METHODS = [
     (instrument.Instruments, "__init__"),
     (instrument.Instruments, "add"),
@@ -41,7 +53,7 @@ METHODS = [
         (owner, name)
         for owner in CLASSES
         for name, method in vars(owner).items()
-        if inspect.isfunction(method) and not name.startswith("_")
+        if inspect.isfunction(method) and not name.startswith("_") and name not in ON_THEIR_OWN
     ),
 ]
 
@@ -108,7 +120,7 @@ def test_the_times_stay_whole_if_only_their_analysis_fails(timed_job, monkeypatc
 def test_timing_that_keeps_failing_is_switched_off(timed_job, monkeypatch):
     calls, job = [], timed_job()
     monkeypatch.setattr("trackmerge.timing.guard._MAX_ERRORS", 3)
-    monkeypatch.setattr(phases.Phases, "forward", lambda *_, **__: calls.append(1) or 1 / 0)
+    monkeypatch.setattr(passes.Passes, "_begin_forward", lambda *_, **__: calls.append(1) or 1 / 0)
     train(job)
     assert len(calls) == 3
     assert len(job.finish().history("loss")) == STEPS
@@ -123,11 +135,11 @@ def test_the_users_own_error_passes_unchanged(timed_job, monkeypatch, caplog, wh
         if phase == where:
             raise error
 
+    if broken:
+        monkeypatch.setattr(stopwatch.Stopwatch, "lap", lambda *_, **__: 1 / 0)
     timers, model = timed_job().timers[0], models.Model(pause)
     optimizer = models.Optimizer(model.parameters(), pause)
     timers.instrument(model, optimizer)
-    if broken:
-        monkeypatch.setattr(stopwatch.Stopwatch, "mark", lambda _: 1 / 0)
     with pytest.raises(ValueError) as raised, timers.timed("work"):
         pause("block")
         list(torch.utils.data.DataLoader([0], collate_fn=lambda batch: pause("loader")))

@@ -5,14 +5,12 @@ import functools
 import io
 import pickle
 import time
-import warnings
 
 import pytest
 import torch
 from torch import nn
 
 from tests.timing import models
-from trackmerge.timing import hooks
 
 
 def make(layers=2):
@@ -49,17 +47,18 @@ def test_copies_and_pickles_carry_nothing_of_ours(timed_job):
     for other in (copy.deepcopy(model), torch.load(saved, weights_only=False)):
         assert all(map(torch.equal, other.parameters(), model.parameters()))
         train(other, torch.optim.SGD(other.parameters(), lr=0.1))
-    assert len(job.finish().values("time/forward_ms")) == 2
+    assert job.timers[0].updates == 2
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_an_instrumented_model_can_be_exported_and_traced(timed_job):
+def test_an_instrumented_model_can_be_exported_traced_and_scripted(timed_job):
     model, optimizer = make()
     timed_job().timers[0].instrument(model, optimizer)
     inputs = (torch.ones(3, 4),)
     expected = model.eval()(*inputs)
     assert torch.equal(torch.export.export(model, inputs).module()(*inputs), expected)
     assert torch.equal(torch.jit.trace(model, inputs)(*inputs), expected)
+    assert torch.equal(torch.jit.script(model)(*inputs), expected)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -73,7 +72,7 @@ def test_a_scripted_model_is_timed_and_can_still_be_saved(timed_job):
 
 
 @pytest.mark.parametrize("order", ["compile first", "instrument first", "in place"])
-def test_compiling_gives_one_whole_graph(timed_job, order, caplog):
+def test_compiling_gives_one_whole_graph(timed_job, order):
     expected = train(*make())
     graphs = []
     options = {"fullgraph": True, "backend": lambda graph, inputs: graphs.append(graph) or graph.forward}
@@ -86,13 +85,13 @@ def test_compiling_gives_one_whole_graph(timed_job, order, caplog):
         model = torch.compile(model, **options)
     if order == "in place":
         model = Wrapper(model)
+        job.timers[0].instrument(model, optimizer)
         model.compile(**options)
     assert all(map(torch.equal, train(model, optimizer), expected))
     run = job.finish()
     assert len(graphs) == 1
     assert len(run.values("time/step_ms")) == 4
-    assert ("time/forward_ms" in run.keys) == (order == "compile first")
-    assert caplog.text.count("forward cannot be seen") == (order != "compile first")
+    assert len(run.values("time/forward_ms")) >= (3 if order == "in place" else 4)
 
 
 class Wrapper(nn.Module):
@@ -102,22 +101,6 @@ class Wrapper(nn.Module):
 
     def forward(self, inputs):
         return self.inner(inputs)
-
-
-@pytest.mark.skipif(torch.__version__ < "2.8", reason="older versions have no such call")
-def test_torch_still_tells_whether_a_compiled_call_is_under_way():
-    seen = []
-
-    @functools.partial(torch.compile, backend="eager")
-    def double(inputs):
-        seen.append(hooks.frame_catcher())
-        return inputs * 2
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # That the call cannot be traced.
-        double(torch.ones(2))
-    assert seen[0] is not None
-    assert hooks.frame_catcher() is None
 
 
 def test_a_block_inside_compiled_code_does_not_break_the_graph(timed_job):
@@ -142,10 +125,10 @@ def test_a_forward_that_raises_leaves_timing_intact(timed_job):
 
 def test_stopping_removes_every_hook(timed_job):
     job, (model, optimizer) = timed_job(), make()
-    pristine = pickle.dumps(model)
+    pristine = pickle.dumps(model), dict(vars(nn.Sequential)), torch.save, dict(vars(torch.autograd))
     job.timers[0].instrument(model, optimizer)
     job.timers[0].stop()
-    assert len(pickle.dumps(model)) == len(pristine)
+    assert (pickle.dumps(model), dict(vars(nn.Sequential)), torch.save, dict(vars(torch.autograd))) == pristine
 
 
 def test_backward_is_still_timed_after_the_last_layers_to_get_gradients_freeze(timed_job):

@@ -1,5 +1,7 @@
 """Loading, pauses and MFU, on a clock that the test moves."""
 
+import re
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, dataloader
@@ -22,7 +24,7 @@ class Slow(Dataset):
 
 
 def totals(run):
-    return {key[5:-3]: round(sum(run.values(key))) for key in run.keys if key.startswith("time/")}
+    return {key[5:-3]: round(sum(run.values(key))) for key in run.keys if re.fullmatch(r"time/\w+", key)}
 
 
 def approximately(**parts):
@@ -53,7 +55,7 @@ def test_loading_is_data_wherever_in_the_step_it_is(timed_job, where, by_hand):
         optimizer.step()
         job.ranks[0].log({"loss": loss}, step)
     run = job.finish()
-    assert totals(run) == approximately(data=1000, forward=250, other=50, step=1300)
+    assert totals(run) == approximately(data=1000, forward=250, other=40, step=1290)
     assert [step for step, _ in run.history("time/data_ms")] == list(range(5))
 
 
@@ -118,7 +120,7 @@ def test_a_long_pass_over_a_loader_keeps_little(timed_job):
     model, optimizer, pause = instrumented(job, load=1)
     for _ in range(20):
         list(DataLoader(Slow(pause)))
-    assert len(job.timers[0]._blocks.timeline._changes) < 600
+    assert len(job.timers[0]._works.steps.stretches) <= 2_000
     models.train_step(model, optimizer, pause)
     assert totals(job.finish())["data"] == pytest.approx(2020, abs=5)
 

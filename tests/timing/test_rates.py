@@ -46,12 +46,11 @@ def test_steps_a_second_needs_no_log(timed_job):
 
 def test_steps_a_second_allows_for_time_in_eval_mode(timed_job):
     job = timed_job()
-    model, optimizer, pause = instrumented(job, generate=20)
+    model, optimizer, pause = instrumented(job, forward=10)
     for _ in range(4):
-        pause("generate")
+        models.train_step(model.train(), optimizer, pause)
         with torch.no_grad():
             model.eval()(torch.ones(2, 8))
-        models.train_step(model.train(), optimizer, pause)
     run = job.finish()
     assert max(run.values("rate/steps_per_second")) <= 50
     assert min(run.values("time/step_ms")) < 20

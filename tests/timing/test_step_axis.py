@@ -71,10 +71,13 @@ def test_micro_batches_add_up(timed_job, logs, give_optimizer):
 @pytest.mark.parametrize("axis", [list(range(500, 512)), [0, 1, 2, 3] * 3])
 def test_ranks_that_never_log_share_rank_0s_steps(timed_job, axis):
     job = timed_job(2)
-    ranks = [instrumented(job, rank) for rank in range(2)]
-    for step in axis:
-        losses = [models.train_step(*rank) for rank in ranks]
-        job.ranks[0].log({"loss": losses[0]}, step)
+    for rank in range(2):
+        parts = instrumented(job, rank)
+        for step in axis:
+            loss = models.train_step(*parts)
+            if rank == 0:
+                job.ranks[0].log({"loss": loss}, step)
+        job.timers[rank].stop()
     assert job.finish().history("ranks/time/forward_ms/count") == [(step, 2) for step in axis]
 
 
@@ -115,7 +118,7 @@ def test_a_job_that_never_logs_reports_while_it_runs(timed_job):
 @pytest.mark.parametrize("mode", ["no_grad", "eval", "inference"])
 def test_evaluation_is_no_part_of_a_step(timed_job, mode):
     job = timed_job()
-    model, optimizer, pause = instrumented(job, data=4, forward=8)
+    model, optimizer, pause = instrumented(job, data=4, load=4, forward=8)
     taken = []
     for step in range(100, 108):
         loss = models.train_step(model, optimizer, pause)
@@ -126,8 +129,7 @@ def test_evaluation_is_no_part_of_a_step(timed_job, mode):
             continue
         model.train(mode == "no_grad")
         with torch.inference_mode(mode == "inference"), torch.set_grad_enabled(mode == "eval"):
-            for batch in range(2):
-                pause("data")
+            for batch, _ in enumerate(torch.utils.data.DataLoader(range(2), collate_fn=lambda _: pause("load"))):
                 job.ranks[0].log({"validation": model(torch.ones(2, 8)).mean()}, batch)
         model.train()
         pause.take()

@@ -1,4 +1,4 @@
-"""Finds what slows the job down when no single rank is at fault: uneven work, a heavy stage, or slow input.
+"""Finds what slows the job down when no single rank is at fault: uneven work, a heavy stage, or slow input or code.
 
 Each rule looks at a window of recent steps, and blames no rank. It reports only a cost that exceeds both a share of
 the step (`_SHARE`) and a number of milliseconds (`_MS`).
@@ -9,10 +9,11 @@ from __future__ import annotations
 import numpy as np
 
 from trackmerge.diagnosis.rule import Evidence, list_ranks
-from trackmerge.diagnosis.work import Peers, Work, blame_collector, place_of
+from trackmerge.diagnosis.work import Peers, Work, blame_collector, by_function, place_of
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
 from trackmerge.model.findings import Finding
+from trackmerge.model.notices import Once
 from trackmerge.model.records import Table
 
 _IMBALANCE_SHARE = 0.1  # Of a step.
@@ -32,6 +33,12 @@ _INPUT_SHARE = 0.25
 _INPUT_MS = 10.0
 # So many of the worst steps are ignored. They are few, since with n workers every nth step has all the waiting.
 _INPUT_OUTLIERS = 2
+
+_HOST_SHARE = 0.25
+_HOST_MS = 10.0
+_HOST_OUTLIERS = 3
+
+_COMPARABLE_SHARE = 0.25
 
 
 class Imbalance:
@@ -83,7 +90,7 @@ def _imbalance_finding(work: Work, peers: Peers, wall: float) -> Finding:
     part = max(peers.parts, key=lambda name: excess(peers.parts[name]))
     text = (
         f"the ranks' work is uneven, and the slowest rank keeps changing: it works {cost:,.0f} ms longer than the "
-        f"average one, most of all in the {place_of(part, loader=peers.loader)}. That costs the job "
+        f"average one, most of all in the {place_of(part).rstrip(',')}. That costs the job "
         f"{share:.0%} of each {step_time:,.0f} ms step"
         f"{', with the differences between stages' if len(stages) > 1 else ''}. "
     )
@@ -152,15 +159,66 @@ class InputBound:
             return []
         least, step_time = float(data.mean(axis=0).min()), float(length.mean())
         amount = f"{least:,.0f} ms of each {step_time:,.0f} ms step ({least / step_time:.0%})"
-        if all(peers.loader for peers in work.groups):
-            text = (
-                f"every rank waits for data for at least {amount}. Give the loader more workers, keep them with "
-                "persistent_workers=True, or move the data to a faster disk."
-            )
-        else:
-            text = (
-                f"every rank spends at least {amount} in the gap before the model is called. No DataLoader was "
-                'seen, so all of that is taken for data loading. Put timed("data") around the loading to be sure.'
-            )
+        text = (
+            f"every rank waits for data for at least {amount}. Give the loader more workers, keep them with "
+            "persistent_workers=True, or move the data to a faster disk."
+        )
         title = "The job waits for data"
         return [Finding("input_bound", None, evidence.wall, work.step, title, text, cost=least / step_time)]
+
+
+class HostBound:
+    """Notices that one function holds up every rank, in step after step. The cost is the quickest rank's time in it."""
+
+    def __init__(self, roster: Roster, config: Config) -> None:
+        pass
+
+    def examine(self, evidence: Evidence) -> list[Finding]:
+        if (work := evidence.work) is None:
+            return []
+        host = np.concatenate([peers.host for peers in work.groups], axis=1)
+        length = np.concatenate([peers.length for peers in work.groups], axis=1)
+        usual = np.argsort(host.mean(axis=1))[:-_HOST_OUTLIERS]
+        held_up, step_time = host[usual].mean(axis=0), float(length[usual].mean())
+        least = max(_HOST_SHARE * step_time, _HOST_MS)
+        if held_up.min() < least:
+            return []
+        # The samples say which share of a rank's time outside the phases each function has.
+        ranks = [by_function(code, with_data=False) for peers in work.groups for code in peers.code]
+        costs = {
+            place: min(
+                ms * own.get(place, 0.0) / max(sum(own.values()), ms)
+                for own, ms in zip(ranks, held_up.tolist(), strict=True)
+            )
+            for place in ranks[0]
+        }
+        place = max(costs, key=costs.__getitem__, default=None)
+        if place is None or (cost := costs[place]) < least:
+            return []
+        text = (
+            f"{cost:,.0f} ms of each {step_time:,.0f} ms step ({cost / step_time:.0%}) are in {place}, on every "
+            "rank, and the model waits for it. Move that work to a DataLoader's workers or to a background thread, "
+            "or do it less often."
+        )
+        title = f"The job waits for {place.function}"
+        return [Finding("host_bound", None, evidence.wall, work.step, title, text, cost=cost / step_time)]
+
+
+class BlindSpot:
+    """Says once if a slow card could not be found, because most of a step may hide waiting. That is no finding."""
+
+    def __init__(self, roster: Roster, config: Config) -> None:
+        self._roster, self._once = roster, Once()
+
+    def examine(self, evidence: Evidence) -> list[Finding]:
+        for peers in evidence.work.groups if evidence.work and self._roster.on_nccl else ():
+            share = float(peers.work.mean() / peers.length.mean())
+            is_blind = peers.parts.keys().isdisjoint(("forward", "backward")) and share < _COMPARABLE_SHARE
+            if len(peers.ranks) > 1 and is_blind:
+                self._once.warn(
+                    "a slow card cannot be found in this job: only %d%% of a step can be compared between ranks, "
+                    "because the rest holds collectives whose waiting is not timed. Set TORCH_NCCL_ENABLE_TIMING=1, "
+                    'or put timed(name, kind="work") around work that has no collective.',
+                    round(100 * share),
+                )
+        return []

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from trackmerge.diagnosis.bottlenecks import HeavyStage, Imbalance, InputBound
+from trackmerge.diagnosis.bottlenecks import BlindSpot, HeavyStage, HostBound, Imbalance, InputBound
 from trackmerge.diagnosis.failures import Crashes, LostRanks
 from trackmerge.diagnosis.numerics import Divergence, FirstNonfinite
 from trackmerge.diagnosis.rule import Evidence, Rule
@@ -27,6 +27,8 @@ RULES: dict[str, Callable[[Roster, Config], Rule]] = {
     "imbalance": Imbalance,
     "heavy_stage": HeavyStage,
     "input_bound": InputBound,
+    "host_bound": HostBound,
+    "waiting": BlindSpot,
     "divergence": Divergence,
     "stall": Stalls,
 }

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from trackmerge.diagnosis.rule import Evidence, list_ranks
-from trackmerge.diagnosis.work import Peers, blame_collector, place_of
+from trackmerge.diagnosis.work import Peers, blame_collector, by_function, place_of
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
 from trackmerge.model.findings import Finding
@@ -20,7 +20,7 @@ from trackmerge.model.records import RANK_MASK, Points, Table
 _LEAST_SHARE = 0.08  # Of a step.
 _LEAST_MS = 2.0
 _LATE_STEPS = 0.8
-
+_COMPARED = 16  # So many peers show what is usual for a function.
 
 _THROTTLE_REASONS = {
     "gpu/throttled_thermal": "heat",
@@ -73,7 +73,7 @@ class Stragglers:
         status = self._roster.ranks[peers.ranks[suspect]].status
         extras = {name: float(np.median(_excess(times, suspect))) for name, times in peers.parts.items()}
         part = max(extras, key=extras.__getitem__)
-        what, times, extra = place_of(part, loader=peers.loader), peers.parts[part], extras[part]
+        what, times, extra = place_of(part), peers.parts[part], extras[part]
         if extra < cost / 3:
             what, times, extra = "own work", peers.work, cost
         own = float(np.median(times[:, suspect]))
@@ -83,12 +83,24 @@ class Stragglers:
             f"{len(times)} recent steps.",
             f"That costs the job {cost:,.0f} ms of each {verdict.step_time:,.0f} ms step "
             f"({cost / verdict.step_time:.0%}).",
+            _blame_function(peers, suspect, cost),
             blame_collector(cost, float(np.median(_excess(peers.collecting, suspect)))),
             self._throttling.describe(status.rank, peers.ranks),
         ]
         if verdict.slow:
             sentences.append(f"Also unlike the rest: {list_ranks([peers.ranks[n] for n in verdict.slow])}.")
         return " ".join(filter(None, sentences))
+
+
+def _blame_function(peers: Peers, suspect: int, cost: float) -> str:
+    """A sentence, if one function makes up a third of the cost."""
+    others = [by_function(code) for column, code in enumerate(peers.code[:_COMPARED]) if column != suspect]
+    extras = {
+        place: own - float(np.median([other.get(place, 0.0) for other in others]))
+        for place, own in by_function(peers.code[suspect]).items()
+    }
+    place = max(extras, key=extras.__getitem__, default=None)
+    return f"The extra time is in {place}." if place and extras[place] >= cost / 3 else ""
 
 
 def _judge(peers: Peers) -> _Verdict | None:

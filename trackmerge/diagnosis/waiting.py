@@ -13,13 +13,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from trackmerge.merge.roster import Roster
-from trackmerge.model import columns
+from trackmerge.model import columns, keys
+from trackmerge.model.code import Code
 from trackmerge.model.frames import ARRIVAL, Channel, Survey
 from trackmerge.model.records import Table
 
 _PATIENCE = 10.0  # For the surveys of the other ranks. One that times nothing sends none.
 _MAX_PARTS = 64
-_GAPS = ("other", "sync")  # Outside the model's own code.
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Step:
     own: dict[str, Table]  # Each part without its waiting. NaN where that cannot be told.
     waiting: Table  # NaN where it was not measured.
     collecting: Table
+    host: Table  # For how long the host held the step up outside the phases.
 
 
 class Surveys:
@@ -39,6 +40,7 @@ class Surveys:
 
     def __init__(self, roster: Roster) -> None:
         self.stages: dict[int, int] = {}
+        self.code: dict[int, list[Code]] = {}  # As in each rank's latest survey.
         self._roster = roster
         self._latest: dict[int, Survey] = {}
         self._counted = False
@@ -50,6 +52,7 @@ class Surveys:
             self._counted, self._done, self._latest = True, -1, {}
         if survey.counted == self._counted:
             self._latest[rank], self._unread_since = survey, min(self._unread_since, now)
+        self.code[rank] = survey.code
         if survey.stage is not None:
             self.stages[rank] = survey.stage
 
@@ -124,35 +127,47 @@ def _steps(surveys: dict[int, Survey], lags: dict[int, Table], wanted: range, wo
     numbers = sorted(common)[-len(max(surveys.values(), key=lambda each: len(each.numbers)).numbers) :]
     rows_of = {number: row for row, number in enumerate(numbers)}
     shape = len(numbers), world_size
-    length, waiting, collecting = (np.full(shape, np.nan, np.float32) for _ in range(3))
+    length, waiting, unmeasured, collecting, host = (np.full(shape, np.nan, np.float32) for _ in range(5))
     own: dict[str, Table] = defaultdict(lambda: np.zeros(shape, np.float32))
     slots = np.full(len(numbers), -1)
     for rank, survey in surveys.items():
         times = np.frombuffer(survey.times, np.float32).reshape(len(survey.numbers), -1)
         unknown = np.frombuffer(survey.unknown, bool).reshape(times.shape)
+        held_up = np.frombuffer(survey.host or bytes(times.nbytes), np.float32).reshape(times.shape)
         waits = _waits(survey, lags[rank])
         waits[:, survey.waits] = times[:, survey.waits]
         rows = np.array([rows_of.get(number, -1) for number in survey.numbers])
         kept = (rows >= 0) & np.isfinite(waits).all(axis=1)
-        rows, times, unknown, waits = rows[kept], times[kept], unknown[kept], waits[kept]
-        length[rows, rank] = whole = times.sum(axis=1)
+        rows, times, unknown, waits, held_up = (
+            rows[kept],
+            times[kept],
+            unknown[kept],
+            waits[kept],
+            held_up[kept],
+        )
+        length[rows, rank] = times.sum(axis=1)
+        host[rows, rank] = held_up[:, [name != "data" for name in survey.parts]].sum(axis=1)
         collecting[rows, rank] = np.array(survey.collecting)[kept]
         slots[rows] = np.maximum(slots[rows], np.array(survey.slots)[kept])
-        waiting[rows, rank] = np.minimum(_total(survey, times, waits, unknown), whole)
+        waiting[rows, rank] = _total(survey, times - held_up, waits, unknown)
+        unmeasured[rows, rank] = 0 if survey.sends else np.where(unknown, times - held_up, 0).sum(axis=1)
         work = np.where(unknown, np.nan, times - waits)
         for column, name in enumerate(survey.parts):
             own[name if name in own or len(own) < _MAX_PARTS else "other"][rows, rank] += work[:, column]
+    # The rank that spends least in such parts has waited for no one. Its time there is the transfer itself.
+    transfer = np.where(np.isnan(waiting), np.inf, unmeasured).min(axis=1, keepdims=True)
+    waiting = np.clip(waiting - transfer, 0, length)
     return [
         Step(number, int(slots[row]), length[row], {n: t[row] for n, t in own.items()}, *rest)
-        for row, (number, *rest) in enumerate(zip(numbers, waiting, collecting, strict=True))
+        for row, (number, *rest) in enumerate(zip(numbers, waiting, collecting, host, strict=True))
         if np.isfinite(length[row]).any()
     ]
 
 
 def _total(survey: Survey, times: Table, waits: Table, unknown: Table) -> Table:
-    """A gap in which the rank talks to others without a record, as between a pipeline's passes, is all waiting."""
+    """What is measured, and all of the gaps and of sync where it is not. In the model's own code it cannot be told."""
     if not survey.recorded:
         declared = bool(survey.waits)
         return np.where(declared & ~unknown[:, 1:].any(axis=1), waits.sum(axis=1), np.nan)
-    gaps = np.array([name in _GAPS for name in survey.parts])
+    gaps = np.array([name in ("other", "sync") or name.startswith(keys.GAP) for name in survey.parts])
     return np.where((unknown & ~gaps).any(axis=1), np.nan, np.where(unknown, times, waits).sum(axis=1))

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trackmerge.diagnosis.waiting import Step
+from trackmerge.diagnosis.waiting import Step, Surveys
 from trackmerge.merge.roster import Roster
+from trackmerge.model import keys
+from trackmerge.model.code import Code, Place
 from trackmerge.model.records import Table
 
 WARM_UP = 5
@@ -30,7 +32,8 @@ class Peers:
     work: Table
     length: Table
     collecting: Table
-    loader: bool  # The data part is measured, and not merely the gap before the model is called.
+    host: Table  # Outside the phases.
+    code: list[list[Code]]  # For each rank, the functions that held up a mean step.
 
 
 class Work(NamedTuple):
@@ -51,18 +54,19 @@ class Windows:
         self._roster = roster
         self._steps: deque[Step] = deque(maxlen=WINDOW)
 
-    def add(self, steps: list[Step], stages: dict[int, int]) -> Iterator[Work]:
+    def add(self, steps: list[Step], surveys: Surveys) -> Iterator[Work]:
         for index, step in enumerate(steps):
             if step.number >= WARM_UP:
                 self._steps.append(step)
             behind = len(steps) - 1 - index
             enough = len(self._steps) >= (WINDOW if behind else _LEAST_WINDOW)
-            if enough and behind % _STRIDE == 0 and (groups := self._groups(stages)):
+            if enough and behind % _STRIDE == 0 and (groups := self._groups(surveys)):
                 logged = self._roster.last_step
                 yield Work(groups, step.number if logged is None else logged)
 
-    def _groups(self, stages: dict[int, int]) -> list[Peers]:
-        steps, ranks = self._steps, self._roster.ranks
+    def _groups(self, surveys: Surveys) -> list[Peers]:
+        steps, ranks, stages = self._steps, self._roster.ranks, surveys.stages
+        host = np.stack([step.host for step in steps])
         length, collecting = np.stack([s.length for s in steps]), np.stack([s.collecting for s in steps])
         none = np.zeros(len(ranks), np.float32)
         names = dict.fromkeys(name for step in steps for name in step.own)
@@ -79,10 +83,9 @@ class Windows:
             parts = {name: _known(times[:, members], length[:, members]) for name, times in own.items()}
             known = {name: times for name, times in parts.items() if times is not None}
             work = np.clip(sum(known.values(), np.zeros_like(lengths)), 0, lengths)
-            loader = all(ranks[rank].heartbeat.loader for rank in members)
-            groups.append(
-                Peers(members, stage, known, work, lengths, _filled(collecting[:, members]), loader)
-            )
+            code = [surveys.code.get(rank, []) for rank in members]
+            outside = _filled(collecting[:, members]), _filled(host[:, members])
+            groups.append(Peers(members, stage, known, work, lengths, *outside, code))
         return groups
 
 
@@ -102,15 +105,22 @@ def _filled(times: Table) -> Table:
     return np.where(missing, np.where(missing, np.inf, times).min(axis=0), times) if missing.any() else times
 
 
-def place_of(part: str, *, loader: bool) -> str:
+def place_of(part: str) -> str:
     """Words for a part of the step."""
-    if part == "data" and not loader:
-        return "data phase (the gap before the model is called, since no DataLoader was seen)"
-    if part == "sync":
-        return "own work between backward and the optimizer"
-    if part == "other":
-        return "time outside the timed phases (any data loading, loss or logging there)"
+    if part == "other" or part.startswith(keys.GAP):
+        following = part.removeprefix("other").removeprefix(":")
+        following = {"optimizer": "the optimizer", "step": "the step"}.get(following, following)
+        return "time outside the timed phases" + (f", before {following}," if following else "")
     return "own work" if part == "step" else f"{part} phase"
+
+
+def by_function(code: list[Code], *, with_data: bool = True) -> dict[Place, float]:
+    """Milliseconds a step."""
+    found: dict[Place, float] = defaultdict(float)
+    for each in code:
+        if with_data or each.part != "data":
+            found[each.place] += 1000 * each.seconds
+    return found
 
 
 def blame_collector(excess: float, collecting: float) -> str:

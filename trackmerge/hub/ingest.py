@@ -12,6 +12,7 @@ from trackmerge.diagnosis.findings import Diagnosis
 from trackmerge.diagnosis.rule import Evidence
 from trackmerge.diagnosis.waiting import Step, Surveys
 from trackmerge.diagnosis.work import Windows
+from trackmerge.hub.functions import Functions
 from trackmerge.hub.remarks import RemarkChecks
 from trackmerge.hub.wait_cells import WaitCells
 from trackmerge.journal.recordlog import segment_size
@@ -20,6 +21,7 @@ from trackmerge.merge.merger import Merger
 from trackmerge.merge.roster import Roster
 from trackmerge.model import columns, keys
 from trackmerge.model.clock import Clock
+from trackmerge.model.code import Code
 from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Frame
 from trackmerge.model.manifest import Manifest
@@ -59,6 +61,8 @@ class Ingest:
         self._diagnosis = Diagnosis(self.roster, config)
         self._surveys, self._windows = Surveys(self.roster), Windows(self.roster)
         self._waits = WaitCells(self.merger, config.every_n_steps)
+        self._functions = Functions(now)
+        self._code: list[Code] = []  # For the next record.
         self._remarks = RemarkChecks()
         self._measuring, self._comparing = FailOpen("measuring who waits"), FailOpen("comparing the ranks")
         self._dropped, self._dropped_at = 0, now  # As in the last record.
@@ -92,6 +96,8 @@ class Ingest:
         if frame.remarks:
             with self._comparing:
                 self._remarks.hear(rank, frame.remarks, now)
+        if frame.code is not None:
+            self._functions.hear(rank, frame.code)
         if frame.survey:
             with self._measuring:
                 self._surveys.hear(rank, frame.survey, now)
@@ -108,7 +114,7 @@ class Ingest:
         self._publish(now, everything, until)
         has_waits = False
         with self._measuring:
-            for work in self._windows.add(steps, self._surveys.stages):
+            for work in self._windows.add(steps, self._surveys):
                 self._diagnosis.examine(Evidence(now, self._clock.wall(), work=work))
             has_waits = self._waits.release(now)
         if has_waits:
@@ -129,7 +135,8 @@ class Ingest:
                 )
             self._dropped, self._dropped_at = dropped, now
         findings = self._take_findings()
-        has_news = bool(findings or has_risen or self._calls)
+        self._code = self._functions.take(now, closing=closing)
+        has_news = bool(findings or has_risen or self._calls or self._code)
         horizon = self._horizon(now, closing=closing, has_news=has_news)
         if has_news or horizon:
             self._record(Points.empty(), findings, self.roster.any_ended(), now, horizon)
@@ -185,7 +192,7 @@ class Ingest:
         record = Record(self._clock.wall(), self.roster.last_step, points, findings, dropped=self._dropped)
         record.names = list(filter(keys.could_be_ours, self.keys.take_new_names()))
         record.ranks_ended, record.horizon = ranks_ended, horizon
-        record.calls, self._calls = self._calls, []
+        record.calls, record.code, self._calls, self._code = self._calls, self._code, [], []
         self._is_complete = bool(horizon and horizon.complete)
         seats = self.roster.seats
         if self._has_rank_series and (seats != self._seats or now - self._seats_at > _SEATS_INTERVAL):

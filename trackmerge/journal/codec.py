@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
+from trackmerge.model.code import Code
 from trackmerge.model.findings import Finding
 from trackmerge.model.records import POINT, SHARE, Key, Points, Record, Seat, Table, find_extremes
 from trackmerge.model.run_calls import Horizon, RunCall
@@ -32,6 +33,7 @@ class _Head(msgspec.Struct, omit_defaults=True):
     names: list[str] = []
     horizon: Horizon | None = None
     seats: dict[int, Seat] = {}
+    code: list[Code] = []
     calls: bytes = b""  # Compressed, since each repeats the names of the last.
 
 

@@ -131,6 +131,9 @@ class Summariser:
                 self._held_cost -= _cost(record)
                 overview.findings += [finding for finding in record.findings if finding.text]
                 overview.position, overview.step = record.end, record.step
+                if record.code:
+                    with self._guards[0]:
+                        overview.totals.add_code(record.time, record.code, self._config)
             for points in overview.revisions.resolve(batch):
                 with self._guards[0]:
                     overview.totals.add(points, self._config)

@@ -15,7 +15,7 @@ Syntax = Literal["plain", "duration", "duration or off", "count", "size", "path"
 
 CHECKS = (
     *("straggler", "imbalance", "heavy_stage", "input_bound", "stall", "crash", "divergence", "lost"),
-    *("nonfinite", "traceback", "waiting"),
+    *("nonfinite", "traceback", "waiting", "host_bound", "stacks"),
 )
 _A_YEAR = 365 * 86400
 

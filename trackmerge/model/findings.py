@@ -11,6 +11,7 @@ FindingKind = Literal[
     "imbalance",
     "heavy_stage",
     "input_bound",
+    "host_bound",
     "stall",
     "resumed",  # A stall is over.
     "crash",

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from trackmerge.model import columns
+from trackmerge.model.code import Code
 from trackmerge.model.manifest import Address
 from trackmerge.model.records import CELL, Table
 from trackmerge.model.run_calls import RunCall
@@ -134,7 +135,7 @@ class Heartbeat(msgspec.Struct, omit_defaults=True):
     paused: bool = False
     wrapped: float = 0.0  # When `wrap` was called, in Unix seconds on the hub's clock.
     startup: float | None = None  # Seconds from then until the first step began, without any pauses.
-    loader: bool = False  # Its data time is measured at a loader or by hand, and is not merely the gap.
+    loader: bool = False  # It has been seen to load data, from a DataLoader or in a block.
     peak_flops: float = 0.0  # Of which its MFU is a share.
     # The rest is only for a rank with NCCL groups.
     nccl_timeout: float = 0.0  # In seconds: the shortest of the groups that it waits in, or else the longest.
@@ -168,11 +169,14 @@ class Survey(msgspec.Struct, omit_defaults=True):
     times: bytes  # float32 milliseconds, by step and part.
     unknown: bytes  # bool, likewise: the part may hold waiting that no arrival shows.
     collecting: list[float]  # The garbage collector's milliseconds in each step.
+    host: bytes = b""  # float32, like `times`: how much of each the host held the step up for.
+    code: list[Code] = []  # The functions behind that. Their seconds are those of a mean step.
     waits: list[int] = []  # The parts that are nothing but waiting.
     slots: list[int] = []  # Where each step's times are merged, if that is known.
     counted: bool = False  # The numbers are an optimizer's, and not those of iterations.
     stage: int | None = None
     recorded: bool = False  # Torch keeps a record of the collectives.
+    sends: bool = False  # The rank sends and receives, as in a pipeline.
     channels: list[Channel] = []
     arrivals: bytes = b""
     offset: float = 0.0  # What was added to this host's clock, and by how much that may be wrong.
@@ -194,6 +198,7 @@ class Remarks(msgspec.Struct, omit_defaults=True):
 
     media: list[str] = []  # Keys that were given text or media.
     monitored: dict[str, str] = {}  # Keys on which a rank bases decisions, and what it is that decides.
+    by_lightning: bool = False  # Its values come from a Trainer's `self.log`.
 
 
 class Frame(msgspec.Struct, tag=True, omit_defaults=True):
@@ -217,6 +222,7 @@ class Frame(msgspec.Struct, tag=True, omit_defaults=True):
     survey: Survey | None = None
     checksums: list[Checksum] = []
     crash: Crash | None = None
+    code: list[Code] | None = None  # The functions that have taken the most time so far.
     beside: list[Address] = []  # The script's own runs, beside which the hub is to put ours.
     # Older journals have CELL records in place of `finished` and `open`. Decoding packs them.
     finished_records: bytes = msgspec.field(default=b"", name="finished")

@@ -22,6 +22,8 @@ HEALTH = {
     "crash": "health/failed_rank",
     "divergence": "health/diverged_rank",
 }
+HOST = "other/host"  # As a phase: the share of `other` in which the host held the step up.
+GAP = "other:"
 ASIDE = "trackmerge/"
 STEP_RATE_KEY = Key(STEP_RATE, Scope.DERIVED)
 MFU_KEY = Key("rate/mfu_percent", Scope.DERIVED)
@@ -101,6 +103,11 @@ def rate(name: str) -> str:
 
 def phase(name: str) -> str:
     return f"time/{name}_ms"
+
+
+def gap_before(span: str) -> str:
+    """In a survey, the name of the gap that lies before this span."""
+    return f"{GAP}{span}"
 
 
 def phase_key(name: str) -> Key:

@@ -16,6 +16,7 @@ import msgspec
 import numpy as np
 
 from trackmerge.model import columns
+from trackmerge.model.code import Code
 from trackmerge.model.columns import Table as Table
 from trackmerge.model.findings import Finding
 from trackmerge.model.run_calls import Horizon, RunCall
@@ -312,6 +313,7 @@ class Record:
     calls: list[RunCall] = field(default_factory=list)  # A new hub may repeat some.
     horizon: Horizon | None = None
     seats: dict[int, Seat] = field(default_factory=dict)  # Of each member. Only some records repeat them.
+    code: list[Code] = field(default_factory=list)  # Means over the ranks, since the attempt began.
 
     # The journal fills in the rest.
     end: int = 0  # The position from which to read the next record.
@@ -337,6 +339,7 @@ class RankStatus(msgspec.Struct):
     startup: float | None = None
     loader: bool = False
     peak_flops: float = 0.0
+    instrumented: bool = False
 
 
 class Chart(NamedTuple):

@@ -180,10 +180,10 @@ class StepAggregator:
             if not self._facts.timed and (mfu := self._facts.mfu(pace / steps)) is not None:
                 self._derive(keys.MFU_KEY, series, mfu)
         name, seconds = keys.rate(series.key.name), series.last_time - previous.left
-        # A framework that passes on every nth batch has left out the others, which are taken to be alike.
-        scale = steps * series.batches / series.count if series.batches else 1
-        if series.op == Op.SUM and name != keys.STEP_RATE and scale > 0 and seconds > 0:
-            self._derive(Key(name, Scope.DERIVED, Op.SUM), series, series.value * scale / seconds)
+        # A framework that passes on only every nth batch has left out the others' amounts.
+        is_whole = not series.batches or steps * series.batches == series.count
+        if series.op == Op.SUM and name != keys.STEP_RATE and is_whole and seconds > 0:
+            self._derive(Key(name, Scope.DERIVED, Op.SUM), series, series.value / seconds)
 
     def _derive(self, key: Key, source: KeyState, value: float) -> None:
         """A rate shares its source's point: when the source is corrected, so is the rate."""

@@ -15,6 +15,7 @@ from typing import Any
 import msgspec
 
 from trackmerge.model.clock import Clock
+from trackmerge.model.code import Code
 from trackmerge.model.config import Config
 from trackmerge.model.frames import Checksum, Crash, Remarks, Survey
 from trackmerge.model.manifest import Address
@@ -126,11 +127,16 @@ class Reports:
         self.survey: deque[Callable[[HubClock], Survey | None]] = deque(maxlen=1)
         # Each gives None until its numbers have come from the device.
         self.checksums: deque[Callable[[], Checksum | None]] = deque(maxlen=_MAX_CHECKSUMS)
+        self.code: list[Code] | None = None  # The seconds of the largest functions so far, if there is news.
         self.crash: Crash | None = None
         self.beside: list[Address] = []
 
     def take_survey(self, clock: HubClock) -> Survey | None:
         return self.survey.pop()(clock)
+
+    def take_code(self) -> list[Code] | None:
+        code, self.code = self.code, None
+        return code
 
     def take_checksums(self) -> list[Checksum]:
         """Those whose numbers have arrived. One that raises is not tried again."""

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from trackmerge.model import columns
-from trackmerge.model.frames import Frame, Heartbeat, Origin, Remarks
+from trackmerge.model.frames import SMALL_JOB, Frame, Heartbeat, Origin, Remarks
 from trackmerge.model.notices import FailOpen
 from trackmerge.model.records import Table
 from trackmerge.rank.aggregator import StepAggregator
@@ -29,12 +29,14 @@ from trackmerge.wire.messages import Ack
 
 _CELL_BYTES = np.dtype((np.void, QUEUED.itemsize))  # As bytes, a NaN equals itself.
 _MAX_SAMPLES_HELD = 10_000  # While the hub's clock is unknown.
+_CODE_EVERY_IN_LARGE_JOB = 30  # Frames.
 _CLOCK_STEP_MS = 10_000  # A sample that is further behind the last one means that the clock was set back.
 # The fields of a frame that serve only the diagnosis, and what a warning calls each.
 _EVIDENCE = {
     "heartbeat": "the heartbeat",
     "survey": "the survey of the latest steps",
     "checksums": "the check of the replicas",
+    "code": "the naming of functions",
     "crash": "the report of the error",
 }
 
@@ -53,6 +55,7 @@ class FrameMaker:
     def __init__(self, context: RankContext, origin: Origin, training_thread: int | None = None) -> None:
         config = context.config
         self.sequence = 0
+        self._code_every = 1 if origin.rank < SMALL_JOB else _CODE_EVERY_IN_LARGE_JOB
         self._hub_clock = HubClock(origin.rank)
         self.sampler = Sampler(context, origin.rank, self._hub_clock)
         self._origin, self._recorder, self._wall = origin, context.recorder, context.clock.wall
@@ -109,8 +112,8 @@ class FrameMaker:
         self._add_evidence(frame, "heartbeat", self._heartbeat)
         if self._hub_clock.known:
             self._add_reports(frame)
-        if self._remarks.media or self._remarks.monitored:
-            frame.remarks = Remarks(list(self._remarks.media), dict(self._remarks.monitored))
+        if (remarks := self._remarks) != Remarks():
+            frame.remarks = Remarks(list(remarks.media), dict(remarks.monitored), remarks.by_lightning)
         return frame
 
     def acknowledge(self, ack: Ack, sent: float) -> None:
@@ -155,6 +158,8 @@ class FrameMaker:
             self._add_evidence(frame, "survey", lambda: reports.take_survey(clock))
         if reports.checksums:
             self._add_evidence(frame, "checksums", reports.take_checksums)
+        if reports.code is not None and (frame.closed or self.sequence % self._code_every == 0):
+            self._add_evidence(frame, "code", reports.take_code)
         if reports.crash:
             self._add_evidence(frame, "crash", lambda: reports.take_crash(clock))
 

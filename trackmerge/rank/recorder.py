@@ -135,11 +135,11 @@ class Recorder:
         call = Call(self._wall(), step, layout, tuple(read.values()), reader.weight, whole, copies, origin)
         return self._append(call, has_room=has_room)
 
-    def record_times(self, times: dict[Key, float], step: int | None, count: int | None) -> None:
+    def record_times(self, times: dict[Key, float], step: int | None, count: int | None, time: float) -> None:
         """One iteration's phases. With a `count`, they merge by that and are published at `step`."""
         layout = self._layout(tuple(times), lambda: Layout(list(times)))
         place = step if count is None else Counted(count, step)
-        call = Call(self._wall(), place, layout, tuple(times.values()), whole=True)
+        call = Call(time, place, layout, tuple(times.values()), whole=True)
         self._queue(call, has_room=self._added - self._taken < self._limit)
 
     def signal(self, signal: Signal) -> None:

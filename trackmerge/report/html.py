@@ -95,7 +95,12 @@ def _account(contents: RunContents) -> dict[str, Any] | None:
     if not account.seconds["wall"]:
         return None
     lines = [*words.figures(account), *account.notes]
-    return {"sentence": words.sentence(account), "parts": words.rows(account), "lines": lines}
+    return {
+        "sentence": words.sentence(account),
+        "parts": words.rows(account),
+        "functions": words.functions(account),
+        "lines": lines,
+    }
 
 
 def _ranks(attempts: list[Attempt]) -> list[dict[str, Any]]:

@@ -1,1 +1,4 @@
-"""Measures the phases of each training step, and puts them on the user's step axis."""
+"""Measures where each training step's time goes, and puts that on the user's step axis.
+
+spans ─▶ timeline ─▶ steps ─▶ books ─▶ the `time/` keys, the surveys, and the functions behind the time
+"""

@@ -1,10 +1,9 @@
-"""What can be read off a model: its wrappers, its likeness to others, and the graph behind its output."""
+"""What can be read off a model: its wrappers, its optimizer, and its likeness to others."""
 
 from __future__ import annotations
 
-import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,23 +12,25 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer
 
 MAX_NESTING = 3
+_WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module", "_forward_module")
 
 
 def replicator(model: torch.nn.Module) -> DistributedDataParallel | None:
     return next((part for part in model.modules() if isinstance(part, DistributedDataParallel)), None)
 
 
-def gates(model: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, torch.nn.Module]]:
-    """Between the calls of each pair, DDP broadcasts buffers or FSDP gathers parameters."""
-    for part in model.modules():
-        if isinstance(part, _fsdp("FSDPModule")):
-            yield part, part
-        elif isinstance(part, _fsdp("FullyShardedDataParallel")) or (
-            isinstance(part, DistributedDataParallel)
-            and part.broadcast_buffers
-            and next(part.buffers(), None) is not None
-        ):
-            yield part, part.module
+def layers(model: Any) -> Iterator[torch.nn.Module]:
+    """The model, and what it wraps if it is DDP's, FSDP's or torch.compile's wrapper, or the like."""
+    for _ in range(MAX_NESTING + 1):
+        yield model
+        wrapped = (model._modules[name] for name in _WRAPPED if name in model._modules)
+        if (model := next(wrapped, None)) is None:
+            return
+
+
+def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """What calling a module does if it has no compiled call."""
+    return module._call_impl(*args, **kwargs)
 
 
 def likeness(model: torch.nn.Module) -> str:
@@ -53,19 +54,6 @@ def unwrapped(optimizer: Any) -> Iterator[Optimizer]:
         if isinstance(optimizer, Optimizer):
             yield optimizer
         optimizer = getattr(optimizer, "optimizer", None)
-
-
-def nodes(output: Any, depth: int = MAX_NESTING) -> list[Any]:
-    """The autograd nodes that made a model's output."""
-    if isinstance(output, torch.Tensor):
-        return [] if (node := output.grad_fn) is None else [node]
-    if isinstance(output, Mapping):
-        output = list(output.values())
-    elif dataclasses.is_dataclass(output):
-        output = [getattr(output, field.name, None) for field in dataclasses.fields(output)]
-    if depth and isinstance(output, list | tuple):
-        return [node for part in output[:16] for node in nodes(part, depth - 1)]
-    return []
 
 
 def _fsdp(name: str) -> Any:

@@ -1,6 +1,6 @@
 """Puts measured times on the user's step axis.
 
-Timers cut the training loop into *iterations*. One in which the user logged has that step, and the others are
+Each `Step` record is one *iteration* of the loop. One in which the user logged has that step, and the others are
 placed by their distance from those. Once an optimizer is seen to step, iterations are *counted*: they carry its
 count, which all ranks share even when only one of them logs.
 """
@@ -11,58 +11,14 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from trackmerge.model.clock import Clock
-from trackmerge.timing.parts import OTHER, PHASES, Part
+from trackmerge.timing.step import Step
 
 # How long iterations wait for a log that places them.
 _HOLD_SECONDS = 30.0
 _HOLD_ITERATIONS = 128
 
 # An iteration, the user's step if it is known, and the optimizer's count if there is one.
-Emit = Callable[["Iteration", int | None, int | None], None]
-
-
-class Iteration:
-    """One turn of the training loop, with its milliseconds by phase."""
-
-    def __init__(self, began: float) -> None:
-        self.by_hooks: dict[str, float] = {}
-        self.by_hand: dict[str, float] = {}
-        self.parts: dict[Part, float] = {}
-        # Each stretch's ends on the host's clock, its part, and its number of collectives.
-        self.marks: list[tuple[float, float, Part, int]] = []
-        self.pauses: dict[str, float] = {}  # Between the last update and this one. They lower the rate.
-        self.collecting = 0.0  # The garbage collector's milliseconds.
-        self.flops = self.tokens = 0.0
-        self.averaged = False  # DDP averages its gradients, beside the backward pass.
-        self.entered: set[tuple[str, bool]] = set()
-        self.step: int | None = None
-        self.placed: int | None = None  # For one that is not counted, the step that its times went to.
-        self.number = 0
-        self.counted = self.stepped = False
-        self.implied = False  # Its log gave no step, so `step` is only the number of such logs.
-        self.began = began
-
-    @property
-    def hooked(self) -> bool:
-        return any(not by_hand for _, by_hand in self.entered)
-
-    def absorb(self, other: Iteration) -> None:
-        for own, more in ((self.by_hooks, other.by_hooks), (self.by_hand, other.by_hand)):
-            for name, value in more.items():
-                own[name] = own.get(name, 0.0) + value
-        self.pauses, self.stepped = self.pauses or other.pauses, self.stepped or other.stepped
-        self.flops, self.tokens = self.flops + other.flops, self.tokens + other.tokens
-        if self.step is None:
-            self.step = other.step
-
-    def times(self) -> dict[str, float]:
-        """A block that is named like one of the hooks' phases replaces it. What it leaves of that is `other`."""
-        hooked = dict(self.by_hooks)
-        whole = {"step": sum(hooked.values())} if hooked else {}
-        for name in PHASES if self.by_hand else ():
-            if name in self.by_hand and name in hooked:
-                hooked[OTHER] = hooked.get(OTHER, 0.0) + hooked.pop(name)
-        return {name: value for name, value in {**hooked, **whole, **self.by_hand}.items() if name}
+Emit = Callable[[Step, int | None, int | None], None]
 
 
 class _Anchor(NamedTuple):
@@ -84,13 +40,13 @@ class StepAligner:
 
     def __init__(self, emit: Emit, clock: Clock) -> None:
         self._emit, self._now = emit, clock.precise
-        self._held: list[Iteration] = []
-        self._summing: Iteration | None = None
+        self._held: list[Step] = []
+        self._summing: Step | None = None
         self._anchor: _Anchor | None = None  # The latest.
         self._stride = _Stride()
         self._counted = self._waited = False
 
-    def add(self, iteration: Iteration) -> None:
+    def add(self, iteration: Step) -> None:
         if iteration.counted != self._counted:
             self._change_numbering(iteration)
         if (
@@ -113,7 +69,7 @@ class StepAligner:
         self._release(len(self._held), True)
         self._finish()
 
-    def _change_numbering(self, iteration: Iteration) -> None:
+    def _change_numbering(self, iteration: Step) -> None:
         steps = {held.step for held in (*self._held, iteration) if held.step is not None and not held.implied}
         if iteration.counted and len(steps) <= 1:
             # These were the micro-batches of the first step.
@@ -169,7 +125,7 @@ class StepAligner:
         elif not (self._counted or self._waited):
             self._stride = _Stride(0, 1)
 
-    def _reach(self, number: int, step: int, between: list[Iteration]) -> None:
+    def _reach(self, number: int, step: int, between: list[Step]) -> None:
         """Places the iterations that led up to a log."""
         before = self._anchor or _Anchor(number, step)
         if number > before.number and step >= before.step:
@@ -186,7 +142,7 @@ class StepAligner:
             steps = iterations = 1
         return max(step - (known - number) * steps // iterations, min(step, 0))
 
-    def _place(self, iteration: Iteration, step: int | None) -> None:
+    def _place(self, iteration: Step, step: int | None) -> None:
         if iteration.counted:
             self._emit(iteration, step, iteration.number)
             return

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import bisect
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
+from trackmerge.model import keys
+from trackmerge.model.code import Code, Place, largest
 from trackmerge.model.frames import ARRIVAL, Channel, Survey
+from trackmerge.model.records import Table
 from trackmerge.probes import collectives
 from trackmerge.probes.collectives import Entry, Group
 from trackmerge.rank.link import HubClock
-from trackmerge.timing.parts import OTHER, WAIT, WORK, Part
-from trackmerge.timing.step_aligner import Iteration
-from trackmerge.timing.timeline import Timeline
+from trackmerge.timing.parts import OTHER, STEP, WAIT, WORK
+from trackmerge.timing.step import Column, Sample, Step
 
 _MAX_PARTS = 32
 _ARRIVALS_IN_JOB = 2**21
+_FEW_STEPS = 8
+_LEAST_SAMPLES = 3  # For a function to be named.
+_PASSES = ("forward", "backward")
 
 
 class Snapshot(NamedTuple):
     """What the training thread hands over. Add `to_wall` to a time of the steps to get Unix seconds."""
 
-    steps: list[list[Iteration]]
+    steps: list[list[Step]]
     dumps: list[bytes]
     groups: dict[str, Group]
     to_wall: float
@@ -32,108 +37,136 @@ class Snapshot(NamedTuple):
     on_nccl: bool = False
 
 
-class _Step:
-    """The iterations of one step, with the entries that were made in each part."""
+class _Surveyed:
+    """The turns of one step, with the entries that were made in each part."""
 
-    def __init__(self, iterations: list[Iteration], entries: list[Entry], moments: list[float]) -> None:
-        self.first = iterations[0]
-        self.collecting = sum(each.collecting for each in iterations)
-        self.times: Counter[Part] = Counter()
-        self.issued: Counter[Part] = Counter()
-        self.entries: list[tuple[Entry, Part]] = []
-        marks = [mark for each in iterations for mark in each.marks]
-        self.began = marks[0][0]
-        for each in iterations:
-            self.times.update(each.parts)
-        for start, end, part, issued in marks:
-            self.issued[part] += issued
+    def __init__(self, turns: list[Step], entries: list[Entry], moments: list[float]) -> None:
+        self.first, self.collecting = turns[0], sum(turn.collecting for turn in turns)
+        self.amounts = [pair for turn in turns for pair in turn.columns.items()]
+        self.unknown: set[Column] = set()
+        self.entries: list[tuple[Entry, Column]] = []
+        for start, end, part in (mark for turn in turns for mark in turn.marks) if entries else ():
             inside = entries[bisect.bisect_left(moments, start) : bisect.bisect_left(moments, end)]
             self.entries += [(entry, part) for entry in inside]
-        talking = {part.phase for part in (+self.issued).keys() | {part for _, part in self.entries}}
+        self._parts = {part for part, _ in self.amounts}
+        self._issued: Counter[Column] = Counter()
+        for part, amount in self.amounts:
+            self._issued[part] += amount.issued
+        talking = (+self._issued).keys() | {part for _, part in self.entries}
         self._silent = not talking
         # A model that talks in forward does so in backward too. Otherwise all that is heard there is DDP.
-        self._overlaps = any(each.averaged for each in iterations) and "forward" not in talking
-        self._hooked = any(each.hooked for each in iterations)
+        in_forward = any(part.phase == "forward" and part.name != "sync" for part in talking)
+        self._overlaps = any(turn.averaged for turn in turns) and not in_forward
+        self._hooked = any(turn.hooked for turn in turns)
 
-    def waits_at(self, entry: Entry, part: Part) -> bool:
+    def _is_beside_work(self, part: Column) -> bool:
+        return self._overlaps and part.phase == "backward" and part.name != "sync"
+
+    def waits_at(self, entry: Entry, part: Column) -> bool:
         """Whether the others' lateness there is this rank's waiting."""
-        if entry.is_p2p or part.kind == WAIT or (self._overlaps and part.phase == "backward"):
+        if entry.is_p2p or part.kind == WAIT or self._is_beside_work(part):
             return False
         # On a device, DDP and FSDP run their collectives beside the work, so their length says too much.
-        beside = part.phase in ("backward", "sync") and self._hooked
+        beside = self._hooked and (part.phase == "backward" or part.name == "sync")
         return not entry.on_device or (entry.duration_ms is not None and not beside)
 
-    def unknown(self, sends_unseen: bool) -> set[Part]:
+    def find_unknown(self, *, sends_unseen: bool) -> None:
+        """The parts that may hold waiting which no arrival shows."""
+        parts = self._parts
         if self._silent:  # Any waiting is by means that torch does not see.
-            declared = any(part.kind == WAIT for part in self.times)
-            found = {part for part in self.times if not declared or part.name in (OTHER, "step", "sync")}
+            declared = any(part.kind == WAIT for part in parts)
+            found = {part for part in parts if not declared or _is_gap(part) or part.name in (STEP, "sync")}
+            found = {part for part in found if part.name != "data"}
         else:
             seen = Counter(part for _, part in self.entries)
-            found = set(self.issued - seen)
+            found = set(self._issued - seen)
             found |= {part for entry, part in self.entries if not self.waits_at(entry, part)}
-            if any(part.phase == "backward" and part.kind != WAIT for part in found) and not (
-                self._overlaps and seen and not any(entry.on_device for entry, _ in self.entries)
-            ):
-                found |= {part for part in self.times if part.phase == "sync"}  # It ends what backward began.
-            found = {part for part in found if not (self._overlaps and part.phase == "backward")}
-        if (
-            sends_unseen
-        ):  # Any part may hold one, unless it is a loader's, the optimizer's or that of a whole replica.
-            own = ("data", "optimizer", *(("forward", "backward") if self._overlaps else ()))
-            found |= {part for part in self.times if part.gap or part.phase not in own}
-        return {part for part in found if part.kind not in (WORK, WAIT)}
+            if any(part.phase == "backward" and part.kind != WAIT for part in found):
+                found |= {part for part in parts if part.name == "sync"}  # It ends what backward began.
+            found = {part for part in found if not self._is_beside_work(part)}
+        if sends_unseen:  # Any part may hold one, but a loader's, the optimizer's or that of a whole replica.
+            own = ("data", "optimizer", *(_PASSES if self._overlaps else ()))
+            found |= {part for part in parts if part.phase not in own}
+        self.unknown = {part for part in found if part.kind not in (WORK, WAIT)}
+
+    @property
+    def known_passes(self) -> int:
+        return len({part.name for part in self._parts - self.unknown} & set(_PASSES))
 
 
-def compose(snapshot: Snapshot, timeline: Timeline, clock: HubClock) -> Survey | None:
+def _is_gap(part: Column) -> bool:
+    return part.name.startswith(keys.GAP)
+
+
+def compose(snapshot: Snapshot, clock: HubClock) -> Survey | None:
     recording = collectives.read(snapshot.dumps, snapshot.groups)
     entries = [entry for entry in recording.entries if recording.groups[entry.process_group[0]].size > 1]
-    timeline.exchanges_unseen |= any(entry.is_p2p for entry in entries)
-    most = _ARRIVALS_IN_JOB // snapshot.world_size
     moments = [entry.time_created_ns / 1e9 - snapshot.to_wall for entry in entries]
-    timed = [step for step in snapshot.steps if any(each.marks for each in step)]
-    steps = [_Step(step, entries, moments) for step in timed]
-    if not steps:
+    if not (timed := [turns for turns in snapshot.steps if any(turn.marks for turn in turns)]):
         return None
-    since = min(moments[-most], steps[-1].began) if len(entries) > most else -np.inf
+    starts = [min(mark[0] for turn in turns for mark in turn.marks) for turns in timed]
+    most = _ARRIVALS_IN_JOB // snapshot.world_size
+    since = min(moments[-most], starts[-1]) if len(entries) > most else -np.inf
     since = max(since, recording.complete_since - snapshot.to_wall)
-    if not (covered := [step for step in steps if step.began >= since]):
-        entries, covered = [], [_Step(step, [], []) for step in timed]  # The record holds less than a step.
+    is_covered = [
+        start >= since and all(turn.is_marked for turn in turns)
+        for start, turns in zip(starts, timed, strict=True)
+    ]
+    sends = any(entry.is_p2p for entry in entries)
     # NCCL's count of a group's operations leaves out sends and receives, so only the record shows them.
-    sends_unseen = snapshot.on_nccl and not any(entry.on_device for entry in entries)
-    survey = _tabulate(covered, recording.groups, entries, snapshot.to_wall, clock, sends_unseen)
-    survey.stage, survey.recorded = snapshot.stage, bool(entries)
+    unrecorded = snapshot.on_nccl and not any(entry.on_device for entry in entries)
+    measures = sends or any(not entry.on_device or entry.duration_ms is not None for entry in entries)
+    # A step that the record no longer has would hide parts that are known in the others.
+    needed = 0 if not (measures and any(is_covered)) else 1 if sum(is_covered) < _FEW_STEPS else len(_PASSES)
+    steps = []
+    for turns, covered in zip(timed, is_covered, strict=True):
+        step = _Surveyed(turns, entries if covered else [], moments)
+        if snapshot.world_size > 1:
+            step.find_unknown(sends_unseen=unrecorded or (sends and not covered))
+        if covered or step.known_passes >= needed:
+            steps.append(step)
+    recent = entries[bisect.bisect_left(moments, max(since, starts[0])) :]
+    survey = _tabulate(steps, recording.groups, recent, clock)
+    survey.stage, survey.recorded, survey.sends = snapshot.stage, bool(entries), sends
     return survey
 
 
+def _functions(samples: dict[int, list[Sample]], host: Table, names: list[str]) -> list[Code]:
+    seconds: dict[tuple[Place, str], float] = defaultdict(float)
+    for column, own in samples.items():
+        counts, whole = Counter(sample.place for sample in own), sum(sample.weight for sample in own)
+        each = float(host[:, column].mean()) / 1000 / whole
+        for sample in own:
+            if counts[sample.place] >= _LEAST_SAMPLES:
+                seconds[sample.place, names[column]] += each * sample.weight
+    return largest(seconds)
+
+
 def _tabulate(
-    steps: list[_Step],
-    groups: dict[str, Group],
-    entries: list[Entry],
-    to_wall: float,
-    clock: HubClock,
-    sends_unseen: bool,
+    steps: list[_Surveyed], groups: dict[str, Group], entries: list[Entry], clock: HubClock
 ) -> Survey:
-    kinds = {part.name: part.kind for step in steps for part in step.times}
+    kinds = {part.name: part.kind for step in steps for part, _ in step.amounts}
     names = list(dict.fromkeys([OTHER, *kinds]))[:_MAX_PARTS]
-    times, unknown = np.zeros((len(steps), len(names)), np.float32), np.zeros((len(steps), len(names)), bool)
+    times, host = np.zeros((2, len(steps), len(names)), np.float32)
+    unknown = np.zeros(times.shape, bool)
     columns = {name: column for column, name in enumerate(names)}
     places: dict[int, tuple[int, int]] = {}
+    samples: dict[int, list[Sample]] = defaultdict(list)
     for row, step in enumerate(steps):
-        doubtful = step.unknown(sends_unseen)
-        loaded = any(part.name == "data" and not part.gap for part in step.times)
-        for part, milliseconds in step.times.items():
-            column = columns.get(OTHER if loaded and part.gap else part.name, 0)
-            times[row, column] += milliseconds
-            unknown[row, column] |= part in doubtful
+        for part, amount in step.amounts:
+            column = columns.get(part.name, 0)
+            times[row, column] += amount.ms
+            host[row, column] += amount.host
+            unknown[row, column] |= part in step.unknown
+            if amount.samples:
+                samples[column] += amount.samples
         for entry, part in step.entries:
             if step.waits_at(entry, part) and part.kind != WORK:
                 places[id(entry)] = row, columns.get(part.name, 0)
     channels: dict[Channel, int] = {}
     arrivals = []
     for entry in entries:
-        if entry.is_p2p or entry.time_created_ns / 1e9 - to_wall < steps[0].began:
-            continue
-        if entry.on_device and entry.duration_ms is None:
+        if entry.is_p2p or (entry.on_device and entry.duration_ms is None):
             continue
         group = groups[entry.process_group[0]]
         channel = Channel(collectives.channel_of(entry.backend, group), group.size, entry.on_device)
@@ -149,6 +182,8 @@ def _tabulate(
         times.tobytes(),
         unknown.tobytes(),
         [step.collecting for step in steps],
+        host=host.tobytes(),
+        code=_functions(samples, host, names),
         waits=[column for name, column in columns.items() if kinds.get(name) == WAIT],
         slots=[-1 if slot is None else slot for slot in slots],
         counted=first.counted,

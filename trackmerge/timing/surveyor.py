@@ -14,9 +14,9 @@ from typing import Any
 
 from trackmerge.probes import collectives, cuda, nccl
 from trackmerge.rank.context import RankContext
-from trackmerge.timing.blocks import Blocks
-from trackmerge.timing.step_aligner import Iteration
+from trackmerge.timing.step import Step
 from trackmerge.timing.survey import Snapshot, compose
+from trackmerge.timing.timeline import Timeline
 
 _STEPS = 48
 _LEAST_STRIDE = 16
@@ -27,31 +27,34 @@ _BUDGET = 0.002  # Of the job's time.
 class Surveyor:
     """Strides are powers of two, so ranks that choose different ones still meet at the longest."""
 
-    def __init__(self, context: RankContext, blocks: Blocks, world_size: int) -> None:
-        self._context, self._blocks, self._facts, self._world_size = (
-            context,
-            blocks,
-            context.facts,
-            world_size,
-        )
+    def __init__(self, context: RankContext, timeline: Timeline, world_size: int) -> None:
+        self._context, self._timeline, self._world_size = context, timeline, world_size
+        self._latest = 0  # The number of the last step, and whether any has been kept since the last survey.
+        self._has_news = False
         self._reads_record = world_size > 1 and "waiting" not in context.config.disabled_checks
-        self._steps: deque[list[Iteration]] = deque(maxlen=_STEPS)
+        self._steps: deque[list[Step]] = deque(maxlen=_STEPS)
         self._groups: dict[str, collectives.Group] = {}
         self._cost, self._on_nccl = 0.0, False
 
-    def add(self, iteration: Iteration, ask_device: bool) -> None:
-        steps = self._steps
-        if steps and steps[-1][0].counted != iteration.counted:
+    def add(self, step: Step, ask_device: bool) -> None:
+        steps, number = self._steps, step.number
+        if steps and steps[-1][0].counted != step.counted:
             steps.clear()
-        if steps and steps[-1][0].number == iteration.number:
-            steps[-1] += [iteration] if len(steps[-1]) < _STEPS else []
+        if steps and steps[-1][0].number == number:
+            if not step.is_split:
+                steps.pop()
+            elif len(steps[-1]) < _STEPS:
+                steps[-1].append(step)
             return
-        number = iteration.number
-        if number % _LEAST_STRIDE == 1 and self._world_size > 1:
-            self._note_groups()
-        if steps and number % _LEAST_STRIDE == 0 and (number in _EARLY or number % self._stride() == 0):
+        is_new, self._latest = number != self._latest or not steps, number
+        is_due = self._has_news and number % _LEAST_STRIDE == 0
+        if steps and is_due and (number in _EARLY or number % self._stride() == 0):
             self.survey(ask_device)
-        steps.append([iteration])
+        if step.is_split and is_new:
+            if number % _LEAST_STRIDE == 1 and self._world_size > 1:
+                self._note_groups()
+            steps.append([step])
+            self._has_news = True
 
     def survey(self, ask_device: bool) -> None:
         dumps, clock = [], self._context.clock
@@ -59,21 +62,22 @@ class Surveyor:
         if not self._steps or (api and ask_device and _is_capturing(api)):
             return
         if self._reads_record:
-            with self._blocks.aside() if ask_device else contextlib.nullcontext():
+            with self._timeline.aside() if ask_device else contextlib.nullcontext():
                 began = time.thread_time()
                 dumps = collectives.dump(ask_device=ask_device)
                 self._cost = time.thread_time() - began
         self._note_groups()
+        self._has_news = False
         snapshot = Snapshot(
             [list(step) for step in self._steps],
             dumps,
             dict(self._groups),
             clock.wall() - clock.precise(),
-            self._facts.stage,
+            self._context.facts.stage,
             self._world_size,
             self._on_nccl,
         )
-        self._context.reports.survey.append(functools.partial(compose, snapshot, self._blocks.timeline))
+        self._context.reports.survey.append(functools.partial(compose, snapshot))
 
     def _note_groups(self) -> None:
         """They may be destroyed before the tracker closes."""

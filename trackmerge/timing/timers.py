@@ -13,92 +13,67 @@ from trackmerge.model import keys
 from trackmerge.rank.calls import Call
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.values import check_key
-from trackmerge.timing.blocks import Blocks
 from trackmerge.timing.compiling import is_compiling
 from trackmerge.timing.guard import TimingGuard
-from trackmerge.timing.iterations import Iterations
-from trackmerge.timing.parts import KINDS, kind_by_name
-from trackmerge.timing.phases import Phases
-from trackmerge.timing.stopwatch import Stopwatch
-from trackmerge.timing.surveyor import Surveyor
+from trackmerge.timing.parts import FORWARD, KINDS, OTHER, PAUSE, STEP, Span, block
+from trackmerge.timing.works import Works
 
 if TYPE_CHECKING:
     from trackmerge.timing.instrument import Instruments
-
-_DEVICE_WAIT = 2.0
 
 
 class Timers:
     """Records nothing before `start`, after `stop` or `disown`, or when trackmerge is disabled.
 
     A framework may set `framework_step` to a callable that gives the step under way, or None if there is none.
-    It is asked at each forward and before the optimizer steps, and then logs no longer decide the step.
+    It is asked at each forward and backward, and then logs no longer decide the step.
 
     Only a wrong argument raises. Any other error costs one warning.
     """
 
     def __init__(self, context: RankContext) -> None:
         self.framework_step: Callable[[], int | None] | None = None
-        self._context, self._recorder, self._activity = context, context.recorder, context.activity
-        self._stopwatch = Stopwatch(context.clock, context.devices)
+        self._context, self._recorder = context, context.recorder
         self._guard = TimingGuard()
-        self._iterations: Iterations | None = None
-        self._blocks: Blocks | None = None
-        self._surveyor: Surveyor | None = None
+        self._works: Works | None = None
         self._instruments: Instruments | None = None
-        self._thread: int | None = None  # The one that trains.
+        self._maker = threading.get_ident()
 
     def start(self, world_size: int = 1) -> None:
         """The tracker is bound. A framework may stop and start it again, and must then instrument again."""
-        context = self._context
-        if self._iterations is not None or context.config.disabled:
-            return
-        with self._guard:
-            iterations = Iterations(
-                context, lambda: self.framework_step() if self.framework_step else None, self._guard
-            )
-            blocks = Blocks(context, iterations, self._stopwatch)
-            surveyor = Surveyor(context, blocks, world_size)
-            iterations.on_end = surveyor.add
-            self._iterations, self._blocks, self._surveyor = iterations, blocks, surveyor
+        if self._works is None and not self._context.config.disabled:
+            with self._guard:
+                self._works = Works(self._context, world_size, self._ask_framework, self._guard)
 
     @property
     def updates(self) -> int | None:
         """How often the optimizers of the instrumented models have stepped, if any is instrumented."""
-        return self._iterations.updates if self._iterations and self._instruments else None
+        return self._works.steps.updates if self._works and self._instruments else None
 
     def flush(self) -> None:
         """Records the steps that are over, without waiting for a device."""
-        if self._iterations:
+        if self._works:
             with self._guard:
-                self._iterations.flush(ask_device=self._thread == threading.get_ident())
+                self._works.flush()
 
     def stop(self) -> None:
         """Records what is pending, and removes all hooks. It may be called on any thread."""
-        iterations, blocks, surveyor = self._iterations, self._blocks, self._surveyor
+        works = self._works
         self.disown()
-        if iterations and blocks and surveyor:
-            training = self._thread == threading.get_ident()
+        if works:
             with self._guard:
-                blocks.finish()
-                if blocks.phases:
-                    blocks.phases.finish()
+                works.finish()
             with self._guard:
-                iterations.flush(patience=_DEVICE_WAIT, ask_device=training, everything=True)
-            with self._guard:
-                iterations.close()  # The flush may have begun to watch the garbage collector again.
-            with self._guard.minor:
-                surveyor.survey(ask_device=training)
-            self._activity.phase, self._activity.paused = "", False
+                works.close()  # Finishing may have begun to watch the garbage collector again.
 
     def disown(self) -> None:
         """In a forked child."""
         with self._guard:
             if self._instruments:
                 self._instruments.remove()
-            if self._iterations:
-                self._iterations.close()
-        self._iterations = self._blocks = self._surveyor = self._instruments = None
+            if self._works:
+                self._works.close()
+        self._works = self._instruments = None
         self._recorder.stop_listening(self._logged)
 
     def timed(self, name: str, kind: str | None = None) -> AbstractContextManager[None]:
@@ -111,7 +86,7 @@ class Timers:
         if kind is not None and kind not in KINDS:
             raise ValueError(f"trackmerge: kind must be 'work', 'wait' or 'pause', not {kind!r}")
         check_key(keys.phase(name))
-        return self._block(name, kind or kind_by_name(name))
+        return self._block(block(name, kind))
 
     def instrument(self, model: Any, optimizer: Any) -> None:
         """`optimizer` may be one, several or None. Any that steps the model's parameters is found as well."""
@@ -119,70 +94,64 @@ class Timers:
         with self._guard:
             self._instrument(model, optimizers)
 
-    def _instrument(self, model: Any, optimizers: list[Any]) -> None:
-        iterations, blocks, context = self._iterations, self._blocks, self._context
-        if iterations is None or blocks is None:
-            return
-        from trackmerge.timing.instrument import Instruments  # These import torch.
-        from trackmerge.timing.replicas import Replicas
+    def note_work(self, flops: float, tokens: float) -> None:
+        """A framework says what the step that has just ended has done."""
+        if self._works:
+            self._works.steps.current.flops, self._works.steps.current.tokens = flops, tokens
 
-        self._thread = threading.get_ident()
+    @contextlib.contextmanager
+    def training_step(self, *, is_forward: bool) -> Iterator[None]:
+        """Around a framework's own, which holds no evaluation. With `is_forward`, its gaps are forward."""
+        works, instruments = self._works, self._instruments
+        if works is None or instruments is None or self._guard.off:
+            yield
+            return
+        with self._guard:
+            instruments.passes.begin_training_step(is_forward=is_forward)
+        try:
+            yield
+        finally:
+            instruments.passes.in_training_step = False
+            with self._guard:
+                works.timeline.leave(FORWARD)
+
+    def _instrument(self, model: Any, optimizers: list[Any]) -> None:
+        if (works := self._works) is None:
+            return
+        from trackmerge.timing.instrument import Instruments  # It imports torch.
+
+        works.train_here()
         self._recorder.listen(self._logged)
         if self._instruments is None:
-            blocks.begin_steps()
-            blocks.phases = Phases(iterations, blocks.timeline, self._stopwatch, self._activity)
-            iterations.hooked = context.facts.timed = True
-            replicas = None if "divergence" in context.config.disabled_checks else Replicas(context.reports)
-            self._instruments = Instruments(
-                blocks.phases, self._stopwatch, self._loading, replicas, self._guard
-            )
+            works.books.adder.is_instrumented = self._context.facts.timed = True
+            self._instruments = Instruments(self._context, works)
         self._instruments.add(model, optimizers)
-        self._activity.model = self._instruments.likeness
 
-    def note_work(self, flops: float, tokens: float) -> None:
-        if self._iterations:
-            with self._guard:
-                self._iterations.note_work(flops, tokens)
-
-    def _loading(self, begins: bool) -> None:
-        if (blocks := self._blocks) and self._thread == threading.get_ident():
-            blocks.loading(begins)
+    def _ask_framework(self) -> int | None:
+        return self.framework_step() if self.framework_step else None
 
     def _logged(self, call: Call) -> None:
-        iterations, blocks = self._iterations, self._blocks
-        if iterations and blocks and self._thread == threading.get_ident() and not self._guard.off:
+        if (works := self._works) and works.timeline.is_mine and not self._guard.off:
             try:
-                iterations.logged(call.step if isinstance(call.step, int) else None)
-                if blocks.phases:
-                    blocks.phases.logged()
+                works.steps.logged(call.step if isinstance(call.step, int) else None)
             except Exception:
                 with self._guard:
                     raise
 
     @contextlib.contextmanager
-    def _block(self, name: str, kind: str) -> Iterator[None]:
-        if self._thread is None or threading.current_thread() is threading.main_thread():
-            self._thread = self._thread if self._instruments else threading.get_ident()
-        iterations, blocks = self._iterations, self._blocks
-        self._recorder.listen(self._logged)
-        if iterations is None or blocks is None or self._guard.off:
+    def _block(self, span: Span) -> Iterator[None]:
+        works = self._works
+        if works is None or self._guard.off:
             yield
-        elif self._thread != threading.get_ident():
-            # A helper thread's block gets the host's clock only, and has no say in where a step ends.
-            start = None
-            with self._guard:
-                start = self._stopwatch.mark_on_host()
-            try:
-                yield
-            finally:
-                with self._guard:
-                    if start is not None:
-                        iterations.add_block(name, start, self._stopwatch.mark_on_host())
-        elif name in blocks:
+        elif not (works.timeline.is_mine or self._takes_over(works, span)):
+            yield from self._in_background(works, span)
+        elif any(each.by_hand and each.name == span.name for each in works.timeline.open):
             yield
         else:
             try:
-                blocks.enter(name, kind)
+                if span.name == STEP and works.steps.is_split:
+                    works.stacks.namer.note_loop()
+                works.timeline.enter(span, None, span)
             except Exception:
                 with self._guard:
                     raise
@@ -190,10 +159,34 @@ class Timers:
                 yield
             finally:
                 try:
-                    blocks.leave(name)
+                    works.timeline.leave(span)
+                    if span.phase == "optimizer" and not self._instruments:
+                        works.steps.count(span)
                 except Exception:
                     with self._guard:
                         raise
+
+    def _takes_over(self, works: Works, span: Span) -> bool:
+        """Without `instrument`, the thread that trains is the tracker's own, or else the first that times work."""
+        is_first = works.timeline.thread is None and span.kind != PAUSE
+        if self._instruments or not (is_first or threading.get_ident() == self._maker):
+            return False
+        with self._guard:
+            works.train_here()
+        self._recorder.listen(self._logged)
+        return True
+
+    def _in_background(self, works: Works, span: Span) -> Iterator[None]:
+        """A helper thread's block costs the step nothing, so it never has the key of a phase or a pause."""
+        is_taken = span.phase or span.kind == PAUSE or span.name in (STEP, OTHER)
+        now = self._context.clock.precise
+        began = now()
+        try:
+            yield
+        finally:
+            works.books.in_background.append(
+                ("background_" * bool(is_taken) + span.name, (now() - began) * 1000)
+            )
 
 
 def _checked(model: Any, optimizer: Any) -> list[Any]:

@@ -184,9 +184,13 @@ class Adapter:
 
     def pause_in(self, owner: Any, method: str, name: str) -> None:
         """Times each call of that object's method as such a pause, until `forget_pauses`."""
+        self.bracket(owner, method, functools.partial(self.pause, name))
+
+    def bracket(self, owner: Any, method: str, around: Callable[[], AbstractContextManager[None]]) -> None:
+        """Runs each call of that object's method within `around()`, likewise."""
         wanted = self.config.instrument and not self.config.disabled and hasattr(owner, method)
         if wanted and vars(owner).get(method) not in self._brackets:
-            self._brackets.append(Bracket(owner, method, functools.partial(self.pause, name)))
+            self._brackets.append(Bracket(owner, method, around))
 
     def forget_models(self) -> None:
         self._models.clear()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import msgspec
 import numpy as np
 
+from trackmerge.model.code import MAX_FUNCTIONS, Code
 from trackmerge.model.frames import ARRIVAL, Cells, Frame, Survey
 from trackmerge.model.manifest import Address
 from trackmerge.model.pages import DeliveryStatus, Page
@@ -103,6 +104,9 @@ def decode(data: bytes) -> Frame | Request:
             raise Refused("a number in it is out of range")
         if message.survey and not _is_sound(message.survey):
             raise Refused("its survey is malformed")
+        for code in (message.code or [], message.survey.code if message.survey else []):
+            if len(code) > MAX_FUNCTIONS or not all(map(_is_sound_code, code)):
+                raise Refused("its list of functions is malformed")
     return message
 
 
@@ -110,6 +114,10 @@ def _pack(records: bytes) -> Cells:
     if len(records) % CELL.itemsize:
         raise Refused("a cell is cut short")
     return Cells.pack(np.frombuffer(records, CELL))
+
+
+def _is_sound_code(code: Code) -> bool:
+    return 0 <= code.seconds < 2**48 and len(code.function + code.file + code.part) <= 2 * MAX_KEY_LENGTH
 
 
 def _is_sound(survey: Survey) -> bool:
@@ -120,6 +128,7 @@ def _is_sound(survey: Survey) -> bool:
     bounds = {"channel": len(survey.channels), "step": steps, "part": parts}
     return (
         len(survey.times) == 4 * steps * parts
+        and len(survey.host) in (0, len(survey.times))
         and len(survey.collecting) == len(survey.slots) == steps
         and all(0 <= part < parts for part in survey.waits)
         and all((arrivals[column] < bound).all() for column, bound in bounds.items())

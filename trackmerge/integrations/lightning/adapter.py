@@ -15,12 +15,15 @@ from trackmerge.backends.optional import Framework
 from trackmerge.integrations import loggers
 from trackmerge.integrations.lightning import private, targets
 from trackmerge.model.config import Config
+from trackmerge.model.notices import Once
 from trackmerge.model.records import Op
 from trackmerge.rank import identity
+from trackmerge.rank.calls import Signal
 from trackmerge.rank.identity import Identity
 from trackmerge.timing.parts import CHECKPOINT
 from trackmerge.tracker.adapter import Adapter, Rule
 
+_once = Once()
 living: weakref.WeakValueDictionary[str, LoggerAdapter] = weakref.WeakValueDictionary()  # By token.
 
 
@@ -37,6 +40,8 @@ class LoggerAdapter(Adapter):
         self.evaluation = contextlib.ExitStack()  # Holds the pause between two of the Trainer's hooks.
         self._trainer: Any = None
         self._expects_ranks = self._expects_trainer = False
+        # Lightning numbers the batches of all evaluations in a row, each rank for itself.
+        self._batches_agree = self._will_agree = True
         living[self.token] = self
 
     def enter(self, trainer: Any) -> None:
@@ -44,6 +49,7 @@ class LoggerAdapter(Adapter):
         if self._trainer is not trainer or not self.is_open:
             self.begin_stage(Identity(trainer.global_rank, trainer.world_size), self._current_step)
             self._trainer, self.earlier_rules = trainer, {}
+            self.context.remarks.by_lightning = trainer.world_size > 1
             self.pause_in(trainer, "save_checkpoint", CHECKPOINT)
 
     def merges(self) -> bool:
@@ -67,6 +73,10 @@ class LoggerAdapter(Adapter):
             self._expects_ranks = True
             self.bind_when_launched()
 
+    def begin_evaluation(self, *, is_even: bool) -> None:
+        if self._trainer and self._trainer.world_size > 1 and not self._trainer.sanity_checking:
+            self._batches_agree, self._will_agree = self._will_agree, self._will_agree and is_even
+
     def watch_monitors(self, trainer: Any) -> None:
         name = targets.namer(self.logger)
         for key, watcher in private.monitored(trainer).items() if trainer.world_size > 1 else ():
@@ -76,6 +86,8 @@ class LoggerAdapter(Adapter):
         trainer, name = self._trainer, targets.namer(self.logger)
         known = private.rules(trainer, self.earlier_rules) if trainer else {}
         rules = {key: known.get(key, Rule()) for key in numbers}
+        if not self._batches_agree and trainer and trainer.evaluating:
+            self._leave_batches_to_rank_zero(rules)
         if (
             "epoch" in known
             and len(rules) > 1
@@ -87,11 +99,26 @@ class LoggerAdapter(Adapter):
         for key, value in numbers.items():
             calls[rules[key]][name(key)] = value
         has_step = step is not None
-        if step is None and trainer:
+        if trainer and step is None:
             step = private.logging_step(trainer)
+        elif trainer and step != private.logging_step(trainer):
+            self.context.recorder.signal(Signal.RATE_FROM_TIMERS)  # These steps are not the optimizer's.
         parts = [part for part in calls.items() if not (part[0].rank_zero_only and trainer.global_rank)]
         for number, (rule, values) in enumerate(parts or [(Rule(), {})], 1):
             self.log(values, step, rule, FrameworkCall(has_step, has_more or number < len(parts)))
+
+    def _leave_batches_to_rank_zero(self, rules: dict[str, Rule]) -> None:
+        """The same number may by now stand for batches of different epochs."""
+        for key, rule in rules.items():
+            if rule.batches and not rule.rank_zero_only:
+                rules[key] = rule._replace(rank_zero_only=True)
+                if self._trainer.global_rank == 0:
+                    _once.warn(
+                        "%r is logged for each batch of an evaluation in which the ranks may have unequal numbers of "
+                        "batches. From the second evaluation on, its curve is rank 0's alone. Values for the whole "
+                        "epoch are merged as usual.",
+                        key,
+                    )
 
     def open_runs(self) -> list[RunHandle]:
         handle = targets.open_run(self.logger, Framework(self.config), self.logger_lock)

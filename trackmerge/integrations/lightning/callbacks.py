@@ -73,24 +73,12 @@ class _TrainerHooks:
             adapter.enter(trainer)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        adapters = _adapters(trainer)
-        for adapter in adapters:
+        for adapter in _adapters(trainer):
             adapter.watch_monitors(trainer)
-        if timing := [each for each in adapters if each.config.instrument and not each.config.disabled]:
-            from trackmerge.integrations.lightning import steps  # It imports torch.
-
-            model = steps.as_module(trainer.strategy)
-            for adapter in timing:
-                adapter.time(model)
-
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        if _adapters(trainer):
-            from trackmerge.integrations.lightning import steps
-
-            steps.restore(trainer.strategy)
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self.on_train_end(trainer, pl_module)
+            adapter.time(trainer.strategy.model)
+            # Many a `training_step` never calls the model's own forward.
+            as_forward = functools.partial(adapter.timers.training_step, is_forward=True)
+            adapter.bracket(trainer.strategy, "training_step", as_forward)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         _begin_evaluation(trainer, trainer.val_dataloaders)
@@ -119,6 +107,7 @@ class _TrainerHooks:
 def _begin_evaluation(trainer: Any, loaders: Any) -> None:
     for adapter in _adapters(trainer):
         adapter.evaluation.enter_context(adapter.pause(EVALUATION))
+        adapter.begin_evaluation(is_even=padding.are_even(loaders))
     if trainer.is_global_zero and any(not adapter.config.disabled for adapter in _adapters(trainer)):
         padding.warn_once(loaders)
 

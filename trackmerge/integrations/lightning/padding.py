@@ -1,4 +1,4 @@
-"""Notices when a sampler repeats evaluation samples, so that every rank gets as many."""
+"""What the samplers of an evaluation do to give every rank as many samples."""
 
 from __future__ import annotations
 
@@ -28,6 +28,13 @@ def warn_once(loaders: Any) -> None:
                 sampler.num_replicas,
             )
             return
+
+
+def are_even(loaders: Any) -> bool:
+    """Whether every rank is sure to get as many batches."""
+    if isinstance(loaders, Mapping | list | tuple):
+        return all(map(are_even, loaders.values() if isinstance(loaders, Mapping) else loaders))
+    return any(_samplers(loaders))
 
 
 def _samplers(loaders: Any) -> Iterator[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 from transformers import TrainerCallback
@@ -26,7 +27,9 @@ def wrap_trainer(trainer: Any, config: Config) -> Tracker:
     if not config.disabled:
         # The reporters must have opened their runs before we begin, and must not end them until we have.
         callbacks.insert(0, TrackmergeEndCallback(adapter))
-        callbacks.append(TrackmergeCallback(adapter, OwnLoss(trainer, adapter.workload)))
+        callbacks.append(
+            TrackmergeCallback(adapter, OwnLoss(trainer, adapter.workload, adapter.training_step))
+        )
     return adapter.tracker
 
 
@@ -41,7 +44,12 @@ class TrainerAdapter(Adapter):
 
     def begin_training(self) -> None:
         trainer = self.trainer
+        if (
+            self.in_stage
+        ):  # It starts again, as `auto_find_batch_size` does, so the steps so far will be replayed.
+            self.end_stage("finished")
         self.forget_models()
+        self.workload.begin_training()
         # The Trainer logs a step once it has counted it.
         who = Identity(trainer.args.process_index, trainer.args.world_size)
         self.begin_stage(who, lambda: trainer.state.global_step + 1)
@@ -51,6 +59,9 @@ class TrainerAdapter(Adapter):
         self.pause_in(trainer, "evaluate", EVALUATION)
         for method in ("_save_checkpoint", "save_model"):
             self.pause_in(trainer, method, CHECKPOINT)
+
+    def training_step(self) -> AbstractContextManager[None]:
+        return self.timers.training_step(is_forward=False)
 
     def stage_ended(self) -> None:
         self.forget_pauses()

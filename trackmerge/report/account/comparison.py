@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import msgspec
 
+from trackmerge.model.code import Code, Place
 from trackmerge.model.redaction import printable
-from trackmerge.report.account.whole import PARTS, USEFUL, Account
+from trackmerge.report.account.whole import IN_STEPS, PARTS, Account
 from trackmerge.report.account.words import CAUSES, duration, number
 
-_ONCE = ("startup", "downtime", "replayed", "other")  # These do not grow with the number of steps.
+_ONCE = ("startup", "downtime", "replayed")  # These do not grow with the number of steps.
 _COMPUTE = ("forward", "backward", "optimizer")
 _LEAST_SHARE = 0.02  # Of the wall time.
 _LEAST_SECONDS = 0.2
@@ -29,6 +32,7 @@ class Comparison(msgspec.Struct):
     name: str
     text: str
     differences: list[Difference]
+    code: list[Code]  # Their seconds are differences too.
 
 
 def compare(run: Account, other: Account) -> Comparison:
@@ -40,15 +44,33 @@ def compare(run: Account, other: Account) -> Comparison:
         recurs = part not in _ONCE and run.steps and other.steps
         differences.append(Difference(part, seconds, 1000 * seconds / run.steps if recurs else None))
     differences.sort(key=lambda each: -abs(each.seconds))
-    return Comparison(other.name, "\n".join(map(printable, _lines(run, other, differences))), differences)
+    code = _functions(run, other, scale)
+    return Comparison(
+        other.name, "\n".join(map(printable, _lines(run, other, differences, code))), differences, code
+    )
 
 
-def _lines(run: Account, other: Account, differences: list[Difference]) -> list[str]:
+def _functions(run: Account, other: Account, scale: float) -> list[Code]:
+    """A function may have moved within its file since the other run, so its line does not count."""
+    places: dict[tuple[str, str, str], Place] = {}
+    seconds: dict[tuple[str, str, str], float] = defaultdict(float)
+    for account, factor in ((run, 1.0), (other, -scale)):
+        for code in account.code:
+            places.setdefault(key := (code.function, code.file, code.part), code.place)
+            seconds[key] += factor * code.seconds
+    changes = [Code(*places[key], key[2], amount) for key, amount in seconds.items()]
+    return sorted(changes, key=lambda each: -abs(each.seconds))
+
+
+def _lines(run: Account, other: Account, differences: list[Difference], code: list[Code]) -> list[str]:
     least = max(_LEAST_SHARE * max(run.seconds["wall"], other.seconds["wall"]), _LEAST_SECONDS)
     causes = [each for each in differences if abs(each.seconds) >= least][:_MAX_CAUSES]
     if causes:
-        lines = [_lead(run, other, causes[0])]
-        lines += [f"  {each.part:<11}{_amount(each)}" for each in causes]
+        lines = [_lead(run, other, causes[0]) + _culprit(causes[0], code)]
+        for cause in causes:
+            lines.append(f"  {cause.part:<11}{_amount(cause)}")
+            own = [each for each in code if each.part == cause.part and abs(each.seconds) >= least]
+            lines += [f"    {each.place}: {_signed(each.seconds)}" for each in own[:_MAX_CAUSES]]
     else:
         lines = [f"No part of {run.name} differs from {other.name} by more than {duration(least)}."]
     facts = {"ranks": (run.ranks, other.ranks), "steps": (run.steps, other.steps)}
@@ -61,17 +83,28 @@ def _lines(run: Account, other: Account, differences: list[Difference]) -> list[
         known = {(found.kind, *found.ranks) for found in two.findings}
         alone = [found for found in one.findings if (found.kind, *found.ranks) not in known]
         lines += [f"Only in {one.name}, {found.kind}: {found.text.splitlines()[0]}" for found in alone[:3]]
+    if unlike := sorted(set(run.unseen) ^ set(other.unseen)):
+        lines.append(
+            f"Only one of the two has measured {' and '.join(unlike)}. In the other that time is elsewhere."
+        )
     if run.timed != other.timed:
         lines.append("Only one of the two has timed steps, so their parts do not mean the same.")
     return lines
 
 
+def _culprit(cause: Difference, code: list[Code]) -> str:
+    main = next(
+        (each for each in code if each.part == cause.part and each.seconds / cause.seconds > 0.5), None
+    )
+    return f" Most of that is in {main.place}." if main else ""
+
+
 def _lead(run: Account, other: Account, cause: Difference) -> str:
-    if cause.part not in USEFUL or cause.ms_per_step is None:
+    if cause.part not in (*IN_STEPS, "other") or cause.ms_per_step is None:
         more = "more" if cause.seconds > 0 else "less"
         return f"{run.name} spent {duration(abs(cause.seconds))} {more} on {CAUSES[cause.part]} than {other.name}."
     step = run.step_ms.get("step", 0.0) - other.step_ms.get("step", 0.0)
-    what = {"data": "data", "waiting": CAUSES["waiting"], "compute": "compute"}[cause.part]
+    what = "data" if cause.part == "data" else CAUSES[cause.part]
     if cause.part == "compute":
         changes = {name: run.step_ms.get(name, 0.0) - other.step_ms.get(name, 0.0) for name in _COMPUTE}
         phase = max(changes, key=lambda name: changes[name] * cause.seconds)
@@ -89,4 +122,8 @@ def _amount(difference: Difference) -> str:
     each = (
         "" if difference.ms_per_step is None else f" ({sign}{number(abs(difference.ms_per_step))} ms a step)"
     )
-    return f"{sign}{duration(abs(difference.seconds))}{each}"
+    return f"{_signed(difference.seconds)}{each}"
+
+
+def _signed(seconds: float) -> str:
+    return f"{'+' if seconds > 0 else '-'}{duration(abs(seconds))}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -10,15 +11,19 @@ from typing import NamedTuple
 import msgspec
 
 from trackmerge.journal.attempt import Attempt, Status, run_name
-from trackmerge.journal.totals import CARD_COLUMNS, POWER, Totals
+from trackmerge.journal.totals import PAUSES, Totals
 from trackmerge.model import keys
+from trackmerge.model.code import Code, Place, largest
 from trackmerge.model.findings import Finding
-from trackmerge.model.records import RANK_MASK, Key, RankStatus, Scope
+from trackmerge.model.records import RankStatus
+from trackmerge.report.account.cards import GpuUse, cards
 from trackmerge.report.account.split import Split, split
 
 _BETWEEN_FRAMES = 0.8
-USEFUL = ("compute", "data", "waiting")
-PARTS = ("startup", *USEFUL, "evaluation", "checkpoint", "downtime", "replayed", "other")
+_SAME_START = 0.2
+_LEAST_CODE_SHARE = 0.002  # Of the wall time.
+IN_STEPS = ("compute", "data", "waiting")
+PARTS = ("startup", *IN_STEPS, "evaluation", "checkpoint", "downtime", "replayed", "other")
 
 
 class Found(msgspec.Struct):
@@ -30,21 +35,13 @@ class Found(msgspec.Struct):
     text: str
 
 
-class GpuUse(msgspec.Struct):
-    """One GPU over the whole run. None marks what was not read."""
-
-    name: str
-    utilization_percent: float | None
-    peak_memory_gib: float | None
-    energy_kwh: float | None
-
-
 class Account(msgspec.Struct):
     """`seconds` are means over the ranks, and its parts add up to its `wall`."""
 
     seconds: dict[str, float]
     goodput: float
     findings: list[Found]
+    code: list[Code] = []  # The functions that took the time outside compute, the largest first.
     name: str = ""
     outcome: str = ""
     ranks: int = 0
@@ -59,6 +56,7 @@ class Account(msgspec.Struct):
     peak_flops: float | None = None
     gpus: list[GpuUse] = []
     estimates: list[str] = []  # The parts that are not measured in every step.
+    unseen: list[str] = []  # The parts that could not be measured. Their time lies in others.
     notes: list[str] = []
     last: float | None = None  # If the account is of only the run's latest part, its seconds.
 
@@ -89,19 +87,28 @@ def account(
     for in_steps, life in zip(splits, lives, strict=True):
         for part, amount in in_steps.seconds.items() if life else ():
             seconds[part] += amount
+    wall = ended - max(began, since)
+    for pause, amount in (pair for each in splits for pair in each.unplaced.items()):
+        seconds[pause] += min(amount, max(wall - sum(seconds.values()), 0))
     recent = [finding for finding in findings if finding.time >= since]
-    found = Account(_balanced(seconds, ended - max(began, since)), 0.0, _found(recent))
-    found.goodput = sum(found.seconds[part] for part in USEFUL) / (found.seconds["wall"] or 1)
+    found = Account(_balanced(seconds, wall), 0.0, _found(recent))
+    found.goodput = found.seconds["compute"] / (found.seconds["wall"] or 1)
     found.name, found.outcome = (
         run_name(attempts) or attempts[-1].folder.parent.name,
         outcome_of(attempts[-1]),
     )
     found.ranks = len(statuses[-1].ranks)
-    found.attempts = sum(life is None or life.end > since for life in lives)
+    # A framework's stages in one process have one start.
+    starts = sorted(life.start for life in lives if life and life.end > since)
+    found.attempts = lives.count(None) + sum(
+        b - a > _SAME_START for a, b in itertools.pairwise([-math.inf, *starts])
+    )
     found.peak_flops = max((rank.peak_flops for each in statuses for rank in each.ranks), default=0) or None
-    _add_steps(found, splits, statuses)
+    _add_steps(found, splits)
+    _add_limits(found, splits, statuses, totals)
+    _add_code(found, splits, totals)
     _add_rates(found, totals)
-    found.gpus = _cards(totals, statuses)
+    found.gpus = cards(totals, statuses)
     if is_part:
         found.last = last
         if earlier := len(findings) - len(recent):
@@ -197,8 +204,8 @@ def _found(findings: list[Finding]) -> list[Found]:
     return found
 
 
-def _add_steps(found: Account, splits: list[Split], statuses: list[Status]) -> None:
-    steps, sampled = sum(each.steps for each in splits), sum(each.sampled for each in splits)
+def _add_steps(found: Account, splits: list[Split]) -> None:
+    steps = sum(each.steps for each in splits)
     found.steps, found.replayed_steps = round(steps), round(sum(each.replayed_steps for each in splits))
     found.timed = any(each.timed for each in splits)
     if not steps:
@@ -207,6 +214,22 @@ def _add_steps(found: Account, splits: list[Split], statuses: list[Status]) -> N
     phases = {name: sum(each.phases.get(name, 0.0) for each in splits) for name in names}
     phases["wait"] = sum(each.seconds["waiting"] for each in splits)
     found.step_ms = {name: 1000 * seconds / steps for name, seconds in phases.items() if seconds}
+
+
+def _add_limits(found: Account, splits: list[Split], statuses: list[Status], totals: list[Totals]) -> None:
+    """Says which parts are estimates, and which could not be seen."""
+    steps, sampled = sum(each.steps for each in splits), sum(each.sampled for each in splits)
+    ranks = [rank for status in statuses for rank in status.ranks]
+    is_hooked = any(rank.instrumented for rank in ranks)
+    is_seen = {
+        "data": any(rank.loader for rank in ranks),
+        "waiting": found.ranks < 2 or bool(sampled),
+        "evaluation": is_hooked,
+        "checkpoint": is_hooked,
+    }
+    found.unseen = [part for part, seen in is_seen.items() if not (seen or found.seconds[part])]
+    if not steps:
+        return
     if not found.timed:
         found.estimates = ["compute"]
         found.notes.append(
@@ -215,52 +238,42 @@ def _add_steps(found: Account, splits: list[Split], statuses: list[Status]) -> N
         )
         return
     if found.ranks > 1 and sampled < steps - 0.5:
-        found.estimates = ["compute", "waiting"]
-        found.notes.append(
-            f"Waiting and compute are estimates: waiting was measured in {sampled:,.0f} of {steps:,.0f} steps."
-            if sampled
-            else "Waiting and compute are estimates: waiting was not measured, so the sync phase stands for it."
-        )
-    if phases["data"] and not any(rank.loader for status in statuses for rank in status.ranks):
+        found.estimates = [part for part in ("compute", "waiting") if part not in found.unseen]
+        if sampled:
+            note = f"Waiting and compute are estimates: waiting was measured in {sampled:,.0f} of {steps:,.0f} steps."
+        elif "waiting" in found.unseen:
+            note = "Waiting for other ranks could not be measured, so compute includes it."
+        else:
+            note = "Waiting and compute are estimates: waiting was not measured, so the sync phase stands for it."
+        found.notes.append(note)
+    if "data" in found.unseen and is_hooked:
+        found.notes.append('No DataLoader or timed("data") was seen, so any loading is part of other.')
+    elif not is_seen["data"] and found.seconds["data"] and not any(own.has_host for own in totals):
         found.notes.append("No DataLoader was seen, so data is the whole gap before the model is called.")
 
 
+def _add_code(found: Account, splits: list[Split], totals: list[Totals]) -> None:
+    """What a function took in steps that were replayed is left out, as it is from the parts."""
+    seconds: dict[tuple[Place, str], float] = defaultdict(float)
+    for own, in_steps in zip(totals, splits, strict=True):
+        kept = in_steps.steps / (in_steps.steps + in_steps.replayed_steps) if in_steps.replayed_steps else 1.0
+        for number, amount in own.code.totals().items():
+            code = own.functions[number]
+            seconds[code.place, code.part] += amount * (1.0 if code.part in PAUSES else kept)
+    found.code = [
+        code for code in largest(seconds) if code.seconds >= _LEAST_CODE_SHARE * found.seconds["wall"]
+    ]
+
+
 def _add_rates(found: Account, totals: list[Totals]) -> None:
-    """A harmonic mean weighs each step by its time."""
     if step := found.step_ms.get("step"):
         found.rates[keys.STEP_RATE] = 1000 / step
-    # The points, and the sum of their inverses.
+    # The amount, and its seconds.
     sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for own in totals:
         for label, amount in own.rates.totals().items():
             sums[own.rate_names[label // 2]][label % 2] += amount
-    found.rates |= {name: count / inverses for name, (count, inverses) in sums.items() if inverses}
-
-
-def _cards(totals: list[Totals], statuses: list[Status]) -> list[GpuUse]:
-    """Ranks that share their cards count as the first of them."""
-    sums: dict[int, dict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for own, status in zip(totals, statuses, strict=True):
-        holders: dict[tuple[str, str], int] = {}
-        first = {r.rank: holders.setdefault((r.host, r.gpu), r.rank) for r in status.ranks if r.gpu}
-        readings = [
-            (label // len(CARD_COLUMNS), CARD_COLUMNS[label % len(CARD_COLUMNS)], amount)
-            for label, amount in own.cards.totals().items()
-        ]
-        readings += [(member, "peak", peak) for member, peak in own.memory.totals().items()]
-        for member, name, amount in readings if len(own.cards.spans) or len(own.memory.spans) else ():
-            rank = member & RANK_MASK
-            card = sums[member - rank + first.get(rank, rank)]
-            card[name] = max(card[name], amount) if name == "peak" else card[name] + amount
-    return [
-        GpuUse(
-            keys.member_label(Key(POWER, Scope.RANK_SAMPLE), member),
-            card["utilization_sum"] / card["utilization_samples"] if card["utilization_samples"] else None,
-            card.get("peak"),
-            card["joules"] / 3.6e6 if card["power_samples"] else None,
-        )
-        for member, card in sorted(sums.items(), key=lambda item: (item[0] & RANK_MASK, item[0]))
-    ]
+    found.rates |= {name: amount / seconds for name, (amount, seconds) in sums.items() if seconds}
 
 
 def headline(found: Account) -> dict[str, float]:
@@ -268,7 +281,8 @@ def headline(found: Account) -> dict[str, float]:
     if not (found.timed and found.steps and (wall := found.seconds["wall"])):
         return {}
     figures = {"goodput": found.goodput, "wall_seconds": wall, "step_ms": found.step_ms.get("step", 0.0)}
-    figures |= {f"{part}_percent": 100 * found.seconds[part] / wall for part in ("data", "waiting")}
+    seen = (part for part in ("data", "waiting") if part not in found.unseen)
+    figures |= {f"{part}_percent": 100 * found.seconds[part] / wall for part in seen}
     if mfu := found.rates.get(keys.MFU_KEY.name):
         figures["mfu_percent"] = mfu
     return {keys.ASIDE + name: value for name, value in figures.items()}

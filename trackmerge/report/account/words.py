@@ -7,8 +7,10 @@ import textwrap
 from collections.abc import Iterator
 
 from trackmerge.model import keys
+from trackmerge.model.code import Code
 from trackmerge.model.redaction import printable
-from trackmerge.report.account.whole import PARTS, Account, GpuUse
+from trackmerge.report.account.cards import GpuUse
+from trackmerge.report.account.whole import PARTS, Account
 
 CAUSES = {
     "startup": "starting up",
@@ -19,10 +21,11 @@ CAUSES = {
     "checkpoint": "saving checkpoints",
     "downtime": "downtime between attempts",
     "replayed": "steps that were replayed after a restart",
-    "other": "time outside any timed phase",
+    "other": "time outside the timed phases",
 }
 _BAR = 30
-_MAX_CARDS, _MAX_FINDINGS = 8, 6
+_MAX_CARDS, _MAX_FINDINGS, _MAX_FUNCTIONS = 8, 6, 6
+_LEAST_FUNCTION = 0.01  # Of the wall time.
 _WIDTH = 110
 
 
@@ -43,10 +46,16 @@ def sentence(account: Account) -> str:
     if not wall:
         return "Nothing has been logged yet."
     part = max((part for part in PARTS if part != "compute"), key=seconds.__getitem__)
+    code = next((each for each in account.code if each.part == part), None)
+    where = (
+        f", most of it in {code.place}"
+        if code and part == "other" and code.seconds > seconds[part] / 2
+        else ""
+    )
     return (
         f"The largest loss is {CAUSES[part]}: {duration(seconds[part])} of the run's {'last ' * bool(account.last)}"
         f"{duration(wall)} "
-        f"({seconds[part] / wall:.0%})."
+        f"({seconds[part] / wall:.0%}){where}."
     )
 
 
@@ -56,11 +65,25 @@ def rows(account: Account) -> list[tuple[str, str, float]]:
     return [
         (
             part,
-            "≈ " * (part in account.estimates) + duration(account.seconds[part]),
+            "not seen"
+            if part in account.unseen
+            else "≈ " * (part in account.estimates) + duration(account.seconds[part]),
             account.seconds[part] / wall,
         )
         for part in PARTS
     ]
+
+
+def functions(account: Account) -> list[str]:
+    """A line for each function that took a noticeable share of the run."""
+    shown = [code for code in account.code if code.seconds >= _LEAST_FUNCTION * account.seconds["wall"]]
+    return [_function(account, code) for code in shown[:_MAX_FUNCTIONS]]
+
+
+def _function(account: Account, code: Code) -> str:
+    recurs = account.steps and code.part in ("data", "other")
+    each = f", {number(1000 * code.seconds / account.steps)} ms a step" if recurs else ""
+    return f"{code.place}: {duration(code.seconds)} of {code.part}{each}"
 
 
 def figures(account: Account) -> Iterator[str]:
@@ -116,10 +139,14 @@ def screen(account: Account) -> str:
     facts += [f"{account.attempts} attempts"] if account.attempts > 1 else []
     lines = [sentence(account), "", " · ".join(facts)]
     lines += [
-        f"  {part:<11}{words:>16} {share:>4.0%}  {'█' * round(share * _BAR)}".rstrip()
+        f"  {part:<11}{words:>16}"
+        + f" {share:>4.0%}  {'█' * round(share * _BAR)}".rstrip() * (part not in account.unseen)
         for part, words, share in rows(account)
     ]
-    lines += [f"  {'wall':<11}{duration(account.seconds['wall']):>16}", "", *figures(account), *account.notes]
+    lines += [f"  {'wall':<11}{duration(account.seconds['wall']):>16}", ""]
+    if named := functions(account):
+        lines += ["Outside compute, the time went to:", *(f"  {line}" for line in named), ""]
+    lines += [*figures(account), *account.notes]
     lines += ["", "Findings:" if account.findings else "No findings."]
     for found in account.findings[:_MAX_FINDINGS]:
         first = printable(found.text.partition("\n")[0])

@@ -105,8 +105,9 @@ function showFacts() {
 
 function showAccount() {
   if (!report.account) return;
-  const { sentence, parts, lines } = report.account, bar = element("div", "bar"), legend = element("div", "legend");
+  const { sentence, parts, functions, lines } = report.account, bar = element("div", "bar"), legend = element("div", "legend");
   parts.forEach(([name, time, share], index) => {
+    if (time === "not seen") legend.append(element("span", "", `${name} not seen`));
     if (share < 0.0005) return;
     const piece = element("span", ""), swatch = element("i", "");
     piece.style.flexGrow = share;
@@ -115,7 +116,7 @@ function showAccount() {
     legend.append(element("span", "", swatch, `${name} ${time} (${Math.round(100 * share)}%)`));
   });
   const [goodput, ...more] = lines.map((line) => element("p", "", line));
-  byId("account").append(element("strong", "", sentence), bar, legend, element("details", "", element("summary", "", goodput.textContent), ...more));
+  byId("account").append(element("strong", "", sentence), bar, legend, ...functions.map((line) => element("p", "function", line)), element("details", "", element("summary", "", goodput.textContent), ...more));
   byId("account").hidden = false;
 }
 

@@ -1,0 +1,104 @@
+"""Names a stack by the one function that a person would look at."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+import trackmerge
+from trackmerge.model.code import Place
+
+_LIBRARIES = (os.path.join(sysconfig.get_path("stdlib"), ""), os.path.join(trackmerge.__path__[0], ""), "<")
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+# Modules whose frames show compiled code or a collective at work.
+_COMPUTING = ("torch._functorch", "torch._inductor", "torch._dynamo.convert", "torch.fx", "torch.distributed")
+_MAX_TEXT = 200
+_MAX_LOOP = 1_024
+
+
+class Frame(NamedTuple):
+    """One level of a stack. It holds no variable."""
+
+    code: CodeType
+    line: int
+    module: str
+
+
+def frames_of(top: FrameType | None) -> list[Frame]:
+    """The outermost comes first."""
+    frames = []
+    while top is not None:
+        frames.append(Frame(top.f_code, top.f_lineno or 0, str(top.f_globals.get("__name__"))))
+        top = top.f_back
+    return frames[::-1]
+
+
+class Namer:
+    """The functions that call `backward` are the training loop itself, and so say nothing."""
+
+    def __init__(self) -> None:
+        self._loop: dict[int, CodeType] = {}
+
+    def note_loop(self) -> None:
+        """The caller's stack is the loop's."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and len(self._loop) < _MAX_LOOP:
+            self._loop[id(frame.f_code)] = frame.f_code
+            frame = frame.f_back
+
+    def name(self, frames: list[Frame]) -> tuple[Place, bool]:
+        """The place, and whether the stack shows compiled code or a collective."""
+        depth = next((n for n, frame in enumerate(frames) if not self._is_loop(frame)), len(frames))
+        loop, beyond = frames[:depth], frames[depth:]
+        computes = any(frame.module.startswith(_COMPUTING) for frame in beyond)
+        for frame in beyond:
+            if _is_users(frame) and not frame.code.co_name.startswith("<") and not self._is_loop(frame):
+                return _place(frame, frame, frame.code.co_firstlineno), computes
+        caller = loop[-1] if loop else frames[0]
+        called = next(filter(_is_public, beyond), caller)
+        if _is_users(caller) or called is caller:
+            return _place(called, caller, caller.line), computes
+        return _place(called, called, called.code.co_firstlineno), computes
+
+    def _is_loop(self, frame: Frame) -> bool:
+        return id(frame.code) in self._loop
+
+
+def _is_users(frame: Frame) -> bool:
+    return frame.module == "__main__" or not _is_library(frame.code.co_filename)
+
+
+@functools.lru_cache(4_096)
+def _is_library(file: str) -> bool:
+    return file.startswith(_LIBRARIES) or not set(_PACKAGE_FOLDERS).isdisjoint(Path(file).parts)
+
+
+def _is_public(frame: Frame) -> bool:
+    """A nested function of a library is a decorator's wrapper, as a rule."""
+    name = frame.code.co_name
+    is_private = name.startswith(("<", "_")) and not name.endswith("__")
+    return not (
+        is_private or frame.code.co_flags & inspect.CO_NESTED or frame.module.startswith("trackmerge.timing")
+    )
+
+
+def _place(function: Frame, at: Frame, line: int) -> Place:
+    return Place(_text(function.code.co_name), _short(at.code.co_filename), line)
+
+
+@functools.lru_cache(4_096)
+def _short(file: str) -> str:
+    """From the nearest folder that Python imports from, such as the script's. That is equal on all nodes."""
+    folders = [os.path.join(folder, "") for folder in sys.path if folder and isinstance(folder, str)]
+    nearest = max((folder for folder in folders if file.startswith(folder)), key=len, default="")
+    return _text(file.removeprefix(nearest))
+
+
+def _text(text: str) -> str:
+    return text[-_MAX_TEXT:].encode(errors="replace").decode()
