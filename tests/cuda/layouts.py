@@ -43,8 +43,9 @@ work.register_autograd(lambda _, gradient: (work(gradient, "backward"), None))
 
 
 class Block(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, buffer=False):
         super().__init__()
+        self.register_buffer("scale", torch.ones(1, device="cuda") if buffer else None)
         self.up, self.down = (torch.nn.Linear(WIDTH, WIDTH, device="cuda") for _ in range(2))
 
     def forward(self, inputs):

@@ -75,6 +75,11 @@ def program(rank, size, only=None, scale=1):
         work.wait()
         return 0.0
 
+    def named_like_a_wait(tracker, training, pause, number):
+        with tracker.timed("gather_logits"):
+            pause("untimed")
+        return training.step()
+
     def collecting(tracker, training, pause, number):
         if number % size == rank:
             gc.collect()
@@ -103,7 +108,8 @@ def program(rank, size, only=None, scale=1):
         del heap
         run("unmeasured_ddp", layouts.ddp, 1, settings=unmeasured, backward=45)
         run("unmeasured_fsdp2", layouts.fsdp2, 1, settings=unmeasured, forward=45)
-        run("unmeasured_tensor", layouts.tensor, 0, settings=unmeasured, sync=40)
+        run("unmeasured_tensor", layouts.tensor, 0, settings=unmeasured, forward=40)
+        run("gather_logits", layouts.ddp, 1, named_like_a_wait, untimed=40)
         run("unmeasured_loss", layouts.ddp, 0, in_the_loss, settings=unmeasured, sync=40)
     dist.destroy_process_group()
 
@@ -179,6 +185,8 @@ def blamed(job, case):
         ("async", 0, "outside the timed phases, before the optimizer"),
         ("unmeasured_ddp", 1, "backward phase"),
         ("unmeasured_fsdp2", 1, "forward phase"),
+        ("unmeasured_loss", 0, "before the optimizer"),
+        ("gather_logits", 1, "gather_logits phase"),
     ],
 )
 @repeated_if_noisy
@@ -188,7 +196,7 @@ def test_the_slow_rank_is_named_and_no_other(ranks, case, rank, where):
     assert merged(ranks, case).values("health/straggler_rank") == [rank]
 
 
-@pytest.mark.parametrize("case", ["unmeasured_tensor", "unmeasured_loss"])
+@pytest.mark.parametrize("case", ["unmeasured_tensor"])
 def test_where_waiting_could_explain_it_no_one_is_named(ranks, case):
     assert blamed(ranks, case) == []
     assert "time/wait_ms" not in merged(ranks, case).keys

@@ -5,10 +5,11 @@ from collections import defaultdict
 
 import torch
 
-
 _in_loader = []
 _batches = iter(
-    torch.utils.data.DataLoader(range(2**40), collate_fn=lambda _: _in_loader.pop()(), generator=torch.Generator())
+    torch.utils.data.DataLoader(
+        range(2**40), collate_fn=lambda _: _in_loader.pop()(), generator=torch.Generator()
+    )
 )
 
 

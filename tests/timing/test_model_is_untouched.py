@@ -128,7 +128,12 @@ def test_stopping_removes_every_hook(timed_job):
     pristine = pickle.dumps(model), dict(vars(nn.Sequential)), torch.save, dict(vars(torch.autograd))
     job.timers[0].instrument(model, optimizer)
     job.timers[0].stop()
-    assert (pickle.dumps(model), dict(vars(nn.Sequential)), torch.save, dict(vars(torch.autograd))) == pristine
+    assert (
+        pickle.dumps(model),
+        dict(vars(nn.Sequential)),
+        torch.save,
+        dict(vars(torch.autograd)),
+    ) == pristine
 
 
 def test_backward_is_still_timed_after_the_last_layers_to_get_gradients_freeze(timed_job):

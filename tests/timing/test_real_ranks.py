@@ -116,7 +116,7 @@ def test_the_rank_that_is_early_waits_in_sync(ranks):
 
 
 def test_phases_add_up_to_the_step(ranks):
-    phases = [measured(ranks, "uneven", phase, 1) for phase in (*PAUSES, "sync")]
+    phases = [measured(ranks, "uneven", phase, 1) for phase in (*PAUSES, "sync", "other")]
     assert list(map(sum, zip(*phases, strict=True))) == pytest.approx(measured(ranks, "uneven", "step", 1))
 
 

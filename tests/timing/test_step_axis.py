@@ -24,7 +24,7 @@ def steps(run, phase="forward"):
 def assert_measured(run, phase, taken, slack=5):
     measured = run.values(f"time/{phase}_ms")
     errors = [got - real[phase] for got, real in zip(measured, taken, strict=True)]
-    assert min(errors) >= 0
+    assert min(errors) > -1e-9
     assert min(errors) < slack
 
 
@@ -129,7 +129,9 @@ def test_evaluation_is_no_part_of_a_step(timed_job, mode):
             continue
         model.train(mode == "no_grad")
         with torch.inference_mode(mode == "inference"), torch.set_grad_enabled(mode == "eval"):
-            for batch, _ in enumerate(torch.utils.data.DataLoader(range(2), collate_fn=lambda _: pause("load"))):
+            for batch, _ in enumerate(
+                torch.utils.data.DataLoader(range(2), collate_fn=lambda _: pause("load"))
+            ):
                 job.ranks[0].log({"validation": model(torch.ones(2, 8)).mean()}, batch)
         model.train()
         pause.take()

@@ -65,8 +65,8 @@ class Books:
 
     def take(self, step: Step, stretches: list[Stretch], is_last: bool) -> None:
         if is_last:
-            self._number, step.collecting = step.number, self._collector.take()
             step.ended = stretches[-1].ended if stretches else step.began
+            self._number, step.collecting = step.number, self._collector.take(step.ended)
             while self.in_background:
                 name, ms = self.in_background.popleft()
                 step.blocks[name] = step.blocks.get(name, 0.0) + ms

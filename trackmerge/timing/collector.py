@@ -5,22 +5,30 @@ from __future__ import annotations
 import contextlib
 import gc
 import time
+from collections import deque
 from typing import Any
+
+_MAX_PAUSES = 4_096
 
 
 class Collector:
-    """Adds up the pauses from the first `take` until `remove`."""
+    """Keeps the pauses from the first `take` until `remove`."""
 
     def __init__(self) -> None:
-        self._began = self._seconds = 0.0
+        self._began = 0.0
+        self._pauses: deque[tuple[float, float]] = deque(
+            maxlen=_MAX_PAUSES
+        )  # When each ended, and its seconds.
         self._watching = False
 
-    def take(self) -> float:
-        """The milliseconds since the last call."""
+    def take(self, until: float) -> float:
+        """The milliseconds between the last call's moment and this one, on `time.perf_counter`."""
         if not self._watching:
             self._watching, self._began = True, time.perf_counter()
             gc.callbacks.append(self._note)
-        seconds, self._seconds = self._seconds, 0.0
+        seconds = 0.0
+        while self._pauses and self._pauses[0][0] <= until:
+            seconds += self._pauses.popleft()[1]
         return seconds * 1000
 
     def remove(self) -> None:
@@ -30,5 +38,5 @@ class Collector:
     def _note(self, phase: str, info: Any) -> None:
         now = time.perf_counter()
         if phase == "stop":
-            self._seconds += now - self._began
+            self._pauses.append((now, now - self._began))
         self._began = now
