@@ -4,7 +4,7 @@ The delay is the CPU time in our calls and hooks, plus the stall: wall time less
 queue time. It counts where the thread gave up the CPU, as it must to wait for the GIL; the rest is time
 that a hypervisor took, and is shown as `stolen`. The wait for the other rank is no stall of ours, so the
 stall is taken over the rest of the step, and scaled to the whole. Hooks are costed against a twin model
-without them, in alternating order.
+without them, in alternating order. The first 500 steps are left out.
 """
 
 import json
@@ -72,18 +72,24 @@ def train(rank, sink, instrument, steps):
     openers = {"wandb": inside.open_wandb, "mlflow": inside.open_mlflow, "in rank 0": InRankZero}
     tracker = trackmerge.wrap(openers.get(sink), disabled=sink == "nothing")
     twins, matrix = [twin(), twin()], torch.rand(128, 128)
+    kinds = torch.nn.Sequential, torch.nn.parallel.DistributedDataParallel
+    patched = [(torch.autograd, "_engine_run_backward"), *((kind, "_compiled_call_impl") for kind in kinds)]
+    plain = [getattr(owner, name) for owner, name in patched]
     if instrument:
         tracker.instrument(*twins[0])
-    # The hooks on all optimizers would otherwise cost the plain twin too, and so cancel out.
+    patches = [[getattr(owner, name) for owner, name in patched], plain]
+    # What is changed in torch for all models would otherwise cost the plain twin too, and so cancel out.
     optimizers = sys.modules["torch.optim.optimizer"]
     names = ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
     shared_hooks = [{name: getattr(optimizers, name) for name in names}, {name: {} for name in names}]
-    warm_up, totals, hooks = 150, dict.fromkeys(("wall", "watched", "stall", "stolen", "calls"), 0.0), []
+    warm_up, totals, hooks = 500, dict.fromkeys(("wall", "watched", "stall", "stolen", "calls"), 0.0), []
     for step in range(warm_up + steps):
         began, spent = time.perf_counter(), [0.0, 0.0]
         for index in (step % 2, 1 - step % 2):
             model, optimizer = twins[index]
             vars(optimizers).update(shared_hooks[index])
+            for (owner, name), value in zip(patched, patches[index], strict=True):
+                setattr(owner, name, value)
             spent[index] = -time.thread_time()
             model(matrix[:4, :16]).sum().backward()
             optimizer.step()
@@ -99,8 +105,8 @@ def train(rank, sink, instrument, steps):
             hooks.append(spent[0] - spent[1])
             for name, amount in zip(totals, (time.perf_counter() - began, *watched, calls), strict=True):
                 totals[name] += amount
-    # Whichever twin runs first finds the caches cold, so each order has its own median.
-    hook_cost = (statistics.median(hooks[::2]) + statistics.median(hooks[1::2])) / 2
+    # Whichever twin runs first finds the caches cold, so each order has its own mean.
+    hook_cost = (statistics.fmean(hooks[::2]) + statistics.fmean(hooks[1::2])) / 2
     percent = {
         "calls": totals["calls"] / totals["wall"],
         "hooks": hook_cost * steps / totals["wall"] if instrument else 0,
@@ -112,7 +118,7 @@ def train(rank, sink, instrument, steps):
     tracker.close()
 
 
-def main(steps=400):
+def main(steps=1280):
     figures = {}
     for sink, instrument in CASES:
         name = sink + ", instrumented" * instrument

@@ -25,7 +25,6 @@ class Ending(NamedTuple):
 class RunHandle:
     """The user's object in rank 0. With a `writer`, its rows are written inside rank 0, and otherwise by the hub."""
 
-    journal_name = ""  # Names the journal's folder for a run that has no id, so that its attempts share one.
     has_exit_hook = False  # Its library stores the last rows when the interpreter exits.
     follower: CallFollower | None = None
 

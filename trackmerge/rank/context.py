@@ -39,6 +39,7 @@ class RankContext:
         self.config = config
         self.clock = clock or Clock()
         self.activity = Activity(self.clock)
+        self.journal_name = ""  # Names the folder of a run that has no id, so that its attempts share one.
         self.remarks = Remarks()
         self.facts = Facts()
         self.reports = Reports()

@@ -74,7 +74,9 @@ class Adder:
         for stretch in stretches:
             part = stretch.part
             is_work = part is not GAP and part.kind != PAUSE
-            self._has_begun |= is_work and (part.computes or part.in_step_block or not self.is_instrumented)
+            self._has_begun |= is_work and (
+                part.computes or part.in_step_block or part.span is GENERATING or not self.is_instrumented
+            )
             waits = meets and part.kind != PAUSE and (part.name == "sync" or (part is GAP and stretch.issued))
             if waits or (part is GAP and not self._has_begun):
                 self._startup += stretch.ms / 1000

@@ -72,7 +72,7 @@ class HubSupervisor:
     ) -> None:
         self.opened, self.media = opened, MediaQueue(opened.handles, context.remarks)
         self._addresses = [handle.address for handle in opened.handles]
-        folder = _new_attempt(journal_root(self._config), _run_name(opened.handles))
+        folder = _new_attempt(journal_root(self._config), _run_name(opened.handles, context.journal_name))
         opened.leave_note(folder)
         self._attempt, self.folder = folder, str(folder.parent)
         for number, handle in enumerate(opened.handles):
@@ -251,9 +251,9 @@ def _fetch(client: HubClient, number: int, status: DeliveryStatus) -> Page | Non
     return reply.page if isinstance(reply, Fetched) else None
 
 
-def _run_name(handles: list[RunHandle]) -> str:
+def _run_name(handles: list[RunHandle], otherwise: str) -> str:
     """The same for every attempt at one tracker run."""
-    run = next(filter(None, (handle.address.run or handle.journal_name for handle in handles)), None)
+    run = next(filter(None, (handle.address.run for handle in handles)), otherwise)
     if run is None:
         return time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
     return (

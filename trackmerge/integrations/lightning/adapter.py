@@ -121,9 +121,8 @@ class LoggerAdapter(Adapter):
                     )
 
     def open_runs(self) -> list[RunHandle]:
-        handle = targets.open_run(self.logger, Framework(self.config), self.logger_lock)
-        handle.journal_name = self.token[:12]
-        return [handle]
+        self.context.journal_name = self.token[:12]
+        return [targets.open_run(self.logger, Framework(self.config), self.logger_lock)]
 
     def target(self) -> Any:
         who = self.who

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import time
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -48,6 +50,8 @@ class TrainerAdapter(Adapter):
             self.in_stage
         ):  # It starts again, as `auto_find_batch_size` does, so the steps so far will be replayed.
             self.end_stage("finished")
+        else:
+            self.context.journal_name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}"
         self.forget_models()
         self.workload.begin_training()
         # The Trainer logs a step once it has counted it.
