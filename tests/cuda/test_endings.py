@@ -99,6 +99,7 @@ def test_ranks_that_nccls_timeout_aborts_are_not_blamed(job, compiled, progresse
     job.tell("over")
     job.wait([parent], check=False)
     findings = findings_in(job.folder / "run")
+    assert "the stall is over" not in job.output()
     assert job.hear("exit codes")[1:] == [-signal.SIGABRT] * 2
     assert [(each.kind, each.ranks) for each in findings if each.ranks] == [("stall", (0,))] * (
         not progresses

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import inside
 from tests.timing.test_step_axis import instrumented
-from trackmerge.timing.naming import Namer, frames_of
+from trackmerge.timing.naming import Namer, levels_of
 
 
 def name_in(work):
@@ -17,7 +17,7 @@ def name_in(work):
 
     def train_step():
         namer.note_loop()
-        work(lambda *_: stacks.append(frames_of(sys._getframe(1))))
+        work(lambda *_: stacks.append(levels_of(sys._getframe(1))))
 
     train_step()
     return namer.name(stacks[0])[0]
@@ -41,7 +41,7 @@ def test_without_one_it_is_the_library_function_and_the_line_that_calls_it():
     namer, stacks = Namer(), []
     namer.note_loop()
     line = sys._getframe().f_lineno + 1
-    json.dumps(namer, default=lambda _: stacks.append(frames_of(sys._getframe(1))))
+    json.dumps(namer, default=lambda _: stacks.append(levels_of(sys._getframe(1))))
     place, _ = namer.name(stacks[0])
     assert (place.function, place.line) == ("dumps", line)
 
@@ -49,7 +49,7 @@ def test_without_one_it_is_the_library_function_and_the_line_that_calls_it():
 def test_in_the_loop_itself_it_is_the_line():
     namer = Namer()
     namer.note_loop()
-    frames, line = frames_of(sys._getframe()), sys._getframe().f_lineno
+    frames, line = levels_of(sys._getframe()), sys._getframe().f_lineno
     assert namer.name(frames)[0][::2] == ("test_in_the_loop_itself_it_is_the_line", line)
 
 

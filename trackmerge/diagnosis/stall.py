@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,7 @@ _PAUSE_FACTOR = 2
 _STACK_WAIT = 15.0  # A rank that has never logged sends its stack only now and then.
 _CHECK_INTERVAL = 0.5
 _MAX_STACKS = 2
+_LASTING = 10  # Frames that show progress.
 _TIMING_HINT = "If a card is stuck in a kernel, run with TORCH_NCCL_ENABLE_TIMING=1 to"
 
 
@@ -86,6 +88,15 @@ class _Snapshot(NamedTuple):
     queues: Queues | None = None
 
 
+@dataclass
+class _Stirring:
+    """The signs of life since a stall was reported at `step`."""
+
+    gap: float
+    step: int | None
+    moves: int = 0
+
+
 class Stalls:
     """Reports a stall once, while the job is still stuck. It names only ranks that others are seen to wait for."""
 
@@ -98,6 +109,8 @@ class Stalls:
         self._reported_stacks: set[frozenset[str]] = set()
         self._reported = self._blamed = False  # After a report that blames no one, a rank may still be named.
         self._undecided = False
+        self._stalled_at: int | None = None
+        self._stirring: _Stirring | None = None
 
     def examine(self, evidence: Evidence) -> list[Finding]:
         if evidence.points is not None:
@@ -105,18 +118,29 @@ class Stalls:
         if not evidence.is_turn:
             return []
         if (gap := self._progress.follow(evidence.now)) is not None:
-            reported, self._reported, self._blamed, self._undecided = self._reported, False, False, False
+            if self._reported and not self._stirring:
+                self._stirring = _Stirring(gap, self._stalled_at)
+            self._reported = self._blamed = self._undecided = False
             self._snapshots.clear()
-            text = f"the stall is over: the job made progress again after {gap:,.0f} s."
-            if reported:
-                return [Finding("resumed", None, evidence.wall, self._last_step, "The stall is over", text)]
+        if (stirring := self._stirring) and self._goes_on(stirring, has_moved=gap is not None):
+            self._stirring = None
+            text = f"the stall is over: the job made progress again after {stirring.gap:,.0f} s."
+            return [Finding("resumed", None, evidence.wall, self._last_step, "The stall is over", text)]
         if evidence.closing or self._blamed or evidence.now - self._checked < _CHECK_INTERVAL:
             return []
         self._checked = evidence.now
         if (finding := self._check(evidence.now, evidence.wall)) is None:
             return []
         self._reported, self._blamed = True, finding.rank is not None
+        self._stalled_at, self._stirring = self._last_step, None
         return [finding]
+
+    def _goes_on(self, stirring: _Stirring, *, has_moved: bool) -> bool:
+        """Ranks that are being killed also leave their phases, log and write. So it takes a new step, or more."""
+        if self._roster.crashes or any(rank.status.state == "lost" for rank in self._roster.ranks):
+            return False
+        stirring.moves += has_moved
+        return self._last_step != stirring.step or stirring.moves >= _LASTING
 
     @property
     def _last_step(self) -> int | None:

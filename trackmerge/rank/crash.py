@@ -12,6 +12,7 @@ from trackmerge.model.redaction import printable, without_credentials
 from trackmerge.probes import cuda
 
 _HEAD, _TAIL = 1_000, 2_400  # Characters of a long traceback. W&B and MLflow cut a text off after 4,000.
+_HEADLINE = 150
 _MAX_CHAIN = 32
 _MEETING = 0.5  # For the training thread to run into a CUDA error that another thread has met first.
 
@@ -59,11 +60,19 @@ def _add_details(crash: Crash, error: BaseException, with_traceback: bool) -> No
     crash.in_communication &= not of_card
     if with_traceback:
         told = traceback.TracebackException.from_exception(error)
-        crash.summary = " ".join(_clean("".join(told.format_exception_only())).split())[:300]
+        crash.summary = _headline(_clean("".join(told.format_exception_only())))
         if of_card not in crash.summary:
             crash.summary += f" Its card had failed with: {_clean(of_card)[:200]}"
         text = _clean("".join(told.format()))
         crash.traceback = text if len(text) <= _HEAD + _TAIL else f"{text[:_HEAD]}\n  [...]\n{text[-_TAIL:]}"
+
+
+def _headline(message: str) -> str:
+    """As many whole lines as are short enough together, or else the first words."""
+    first, *more = (" ".join(line.split()) for line in message.splitlines() or [""])
+    while more and len(first) + len(more[0]) < _HEADLINE:
+        first = f"{first} {more.pop(0)}".rstrip()
+    return first if len(first) <= 2 * _HEADLINE else first[: 2 * _HEADLINE].rsplit(" ", 1)[0] + " [...]"
 
 
 def _is_out_of_memory(error: BaseException) -> bool:

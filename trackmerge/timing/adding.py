@@ -5,24 +5,31 @@ from __future__ import annotations
 from trackmerge.model import keys
 from trackmerge.rank.context import RankContext
 from trackmerge.timing.ledger import Ledger
-from trackmerge.timing.parts import CHECKPOINT, EVALUATION, GAP, GENERATING, OTHER, PAUSE, WAIT
+from trackmerge.timing.parts import CHECKPOINT, EVALUATION, GAP, GENERATING, OTHER, PAUSE, UNSPLIT, WAIT
 from trackmerge.timing.step import Amount, Column, Step, Stretch
+from trackmerge.timing.stopwatch import Stopwatch
 
 _MAX_MARKS = 5_000
 _MAX_SAMPLES = 256  # In one column of one step.
+_MEMORY = 0.99  # What is left of the earlier gaps' weight after each new one.
+_LONG_GAP_MS = 1_000.0  # No launch queue holds that much work of short steps.
+_MOSTLY = 0.75
 
 
 class Adder:
     """Takes stretches in order, once the device has passed them and no inference is left among them."""
 
-    def __init__(self, context: RankContext) -> None:
+    def __init__(self, context: RankContext, stopwatch: Stopwatch) -> None:
         self.ledger = Ledger()
         self.is_instrumented = False
         self._activity = context.activity
         # Only a process's first steps have a start-up. A framework's later stage has none.
         self._is_first = context.activity.startup is None
         self._startup = context.clock.wall() - context.activity.wrapped
-        self._has_begun = self._has_met = False
+        self._has_begun = self._has_met = self._has_unsplit = False
+        self._stopwatch = stopwatch
+        # Of the gaps in recent steps that were split: their time on the host, and how much of it the device was idle.
+        self._in_gaps = self._idle = 0.0
 
     def add(self, step: Step, stretches: list[Stretch]) -> None:
         if not (self._has_begun and self._has_met):
@@ -39,7 +46,9 @@ class Adder:
                 self._add_pause(step, stretch)
                 continue
             phase, counts = part.phase, part.in_step_block or not step.has_block
-            if (
+            if part is UNSPLIT:
+                self._add_unsplit(stretch)
+            elif (
                 part.computes
                 or part.kind == WAIT
                 or (part.in_step_block and phase == OTHER and not has_phases)
@@ -50,7 +59,11 @@ class Adder:
                 self._activity.loader |= phase == "data"
                 self.ledger.add(stretch, phase, part.name, may_compute=False)
             elif is_timed:
-                self.ledger.add(stretch, OTHER, (part.name, following), may_compute=True)
+                if step.is_split and part is GAP:
+                    self._in_gaps = _MEMORY * self._in_gaps + 1000 * (stretch.ended - stretch.began)
+                    self._idle = _MEMORY * self._idle + stretch.host
+                where = None if self._has_unsplit and part is GAP else (part.name, following)
+                self.ledger.add(stretch, OTHER, where, may_compute=True)
             if phase != OTHER or counts:
                 phases[phase] = phases.get(phase, 0.0) + ms
                 step.host += stretch.host if phase == OTHER else 0.0
@@ -58,6 +71,15 @@ class Adder:
                 name = keys.gap_before(following) if part is GAP else part.name
                 _note(step, stretch, Column(name, phase, part.kind))
             following = part.name
+
+    def _add_unsplit(self, stretch: Stretch) -> None:
+        """No event shows whether the device was idle in these gaps, so it is taken to be as in the split steps."""
+        self._has_unsplit = True
+        if self._stopwatch.has_device and stretch.host < _LONG_GAP_MS:
+            share = self._idle / self._in_gaps if self._in_gaps else 0.0
+            stretch.host *= share
+            stretch.samples = stretch.samples if share >= _MOSTLY else ()
+        self.ledger.add(stretch, OTHER, None, may_compute=True)
 
     def _add_pause(self, step: Step, stretch: Stretch) -> None:
         if name := stretch.part.pause:

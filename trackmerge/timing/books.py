@@ -22,11 +22,14 @@ from trackmerge.timing.parts import STEP
 from trackmerge.timing.stacks import Stacks
 from trackmerge.timing.step import Step, Stretch
 from trackmerge.timing.step_aligner import StepAligner
+from trackmerge.timing.steps import ALWAYS_SPLIT
 from trackmerge.timing.stopwatch import Stopwatch
+from trackmerge.timing.surveyor import LEAST_STRIDE
 
-# Steps that are not split are worked off several at a time, which costs far less than one by one.
-_INTERVAL = 0.4
-_CODE_INTERVAL = 1.0
+# Later steps are worked off several at a time, which costs far less than one by one. That is also done soon after each
+# step at which a survey may be due, so that the ranks take theirs together.
+_INTERVAL, _AFTER_SURVEYED = 1.0, 2
+_CODE_INTERVAL, _LATER_CODE_INTERVAL = 1.0, 5.0
 _MAX_UNDECIDED = 16  # Pieces. Beyond this, inferences are judged by what is known so far.
 
 _phase_key = functools.lru_cache(1_024)(keys.phase_key)
@@ -48,7 +51,7 @@ class Books:
     def __init__(
         self, context: RankContext, stopwatch: Stopwatch, stacks: Stacks, guard: TimingGuard
     ) -> None:
-        self.adder = Adder(context)
+        self.adder = Adder(context, stopwatch)
         self.on_end: Callable[[Step, bool], None] = lambda step, ask_device: None
         self.may_ask_device: Callable[[], bool] = lambda: True
         self.in_background: deque[tuple[str, float]] = deque(maxlen=100_000)  # Other threads' blocks, in ms.
@@ -59,19 +62,20 @@ class Books:
         self._on_device: deque[_Piece] = deque()
         self._undecided: deque[_Piece] = deque()
         self._lock = threading.Lock()
-        self._number = 0
+        self._number, self._added_until = 0, 0.0
         self._collected = self._code_given = -math.inf
         self._gives_rate = False
 
     def take(self, step: Step, stretches: list[Stretch], is_last: bool) -> None:
         if is_last:
             step.ended = stretches[-1].ended if stretches else step.began
-            self._number, step.collecting = step.number, self._collector.take(step.ended)
+            self._number = step.number
             while self.in_background:
                 name, ms = self.in_background.popleft()
                 step.blocks[name] = step.blocks.get(name, 0.0) + ms
         self._on_device.append(_Piece(step, stretches, is_last, self._number + (not is_last)))
-        if step.is_split or not is_last or self._now() - self._collected > _INTERVAL:
+        is_due = step.number < ALWAYS_SPLIT or step.number % LEAST_STRIDE == _AFTER_SURVEYED
+        if is_due or not is_last or self._now() - self._collected > _INTERVAL:
             self._collect()
 
     def give_rate(self) -> None:
@@ -109,7 +113,8 @@ class Books:
                 self._add(undecided.popleft(), ask_device)
             if flush:
                 self._aligner.flush()
-            if flush or self._collected - self._code_given > _CODE_INTERVAL:
+            interval = _CODE_INTERVAL if self._number < ALWAYS_SPLIT else _LATER_CODE_INTERVAL
+            if flush or self._collected - self._code_given > interval:
                 self._code_given, self._context.reports.code = self._collected, self.adder.ledger.largest()
             return not on_device
         finally:
@@ -122,6 +127,9 @@ class Books:
         elif step.is_split:
             self._inferences.note_loaders(stretches)
         self.adder.add(step, stretches)
+        if piece.is_last and step.is_split:
+            step.collecting = self._collector.take(self._added_until, step.ended)
+        self._added_until = step.ended if piece.is_last else self._added_until
         if piece.is_last and (step.hooked or step.has_block or step.blocks or step.times()):
             try:
                 self.on_end(step, ask_device)

@@ -21,14 +21,15 @@ class Collector:
         )  # When each ended, and its seconds.
         self._watching = False
 
-    def take(self, until: float) -> float:
-        """The milliseconds between the last call's moment and this one, on `time.perf_counter`."""
+    def take(self, since: float, until: float) -> float:
+        """The milliseconds between these moments, which are on `time.perf_counter`."""
         if not self._watching:
             self._watching, self._began = True, time.perf_counter()
             gc.callbacks.append(self._note)
         seconds = 0.0
         while self._pauses and self._pauses[0][0] <= until:
-            seconds += self._pauses.popleft()[1]
+            ended, length = self._pauses.popleft()
+            seconds += length * (ended > since)
         return seconds * 1000
 
     def remove(self) -> None:

@@ -69,7 +69,7 @@ class Patch:
         assert call is not None
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            if _is_compiling() or self._begin is None or (token := self._begin(args)) is None:
+            if self._begin is None or (token := self._begin(args)) is None:
                 return call(*args, **kwargs)
             try:
                 return call(*args, **kwargs)

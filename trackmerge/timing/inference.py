@@ -47,7 +47,7 @@ class Inferences:
 
     def see(self, number: int, stretches: list[Stretch]) -> Runs:
         self._number, found = number, {}
-        for site in {each.site.site for each in stretches if _is_call(each)}:
+        for site in [each.site.site for each in stretches if each.site and _is_call(each)]:
             run = self._runs.pop(site, None)
             if run is None or number > run.last + 1:
                 run = Run(number)

@@ -18,7 +18,7 @@ from trackmerge.timing.hooks import Patch
 from trackmerge.timing.optimizers import Optimizers
 from trackmerge.timing.parts import LOADING, PAUSE, SAVING, Span
 from trackmerge.timing.passes import Passes
-from trackmerge.timing.replicas import Replicas
+from trackmerge.timing.replicas import CHECKED_EVERY, Replicas
 from trackmerge.timing.works import Works
 
 # Functions for which torch has no hook, by module. Those that are not loaded, or that a release lacks, are left out.
@@ -45,7 +45,7 @@ _SAVES = {
 # Making an iterator starts the workers.
 _LOADS = {"torch.utils.data.dataloader": ["DataLoader.__iter__", "_BaseDataLoaderIter.__next__"]}
 _CALLER = 3  # How many frames lie between `_begin_loading` and the line that asks the loader.
-_REFRESH_EVERY = 16  # Updates.
+_REFRESH_EARLY, _REFRESH_EVERY = 32, 64  # Updates.
 
 
 class Instruments:
@@ -120,12 +120,12 @@ class Instruments:
 
     def _stepped(self) -> None:
         updates = self._works.steps.updates
-        self.passes.stepped()
-        if updates < _REFRESH_EVERY or updates % _REFRESH_EVERY == 0:
+        self.passes.awaits_backward = False
+        if updates < _REFRESH_EARLY or updates % _REFRESH_EVERY == 0:
             self._works.books.give_rate()
             self._patch_what_is_loaded()
             self.passes.refresh()
-        if self._replicas:
+        if self._replicas and (self._works.steps.is_split or updates % CHECKED_EVERY == 0):
             try:
                 self._replicas.stepped(updates)
             except Exception:

@@ -19,24 +19,32 @@ _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 # Modules whose frames show compiled code or a collective at work.
 _COMPUTING = ("torch._functorch", "torch._inductor", "torch._dynamo.convert", "torch.fx", "torch.distributed")
 _MAX_TEXT = 200
-_MAX_LOOP = 1_024
+_MAX_LOOP = _MAX_STACKS = 1_024
 
 
-class Frame(NamedTuple):
-    """One level of a stack. It holds no variable."""
+# One level of a stack: its code, the instruction that it is at, and its module's name. It holds no variable.
+Level = tuple[CodeType, int, object]
+
+
+class _Frame(NamedTuple):
+    """A level, with names for its fields."""
 
     code: CodeType
-    line: int
+    instruction: int
     module: str
 
+    @property
+    def line(self) -> int:
+        return next((n or 0 for start, end, n in self.code.co_lines() if start <= self.instruction < end), 0)
 
-def frames_of(top: FrameType | None) -> list[Frame]:
-    """The outermost comes first."""
-    frames = []
+
+def levels_of(top: FrameType | None) -> list[Level]:
+    """The innermost comes first. It runs while the training thread waits for Python's lock, so it does little."""
+    levels: list[Level] = []
     while top is not None:
-        frames.append(Frame(top.f_code, top.f_lineno or 0, str(top.f_globals.get("__name__"))))
+        levels.append((top.f_code, top.f_lasti, top.f_globals.get("__name__")))
         top = top.f_back
-    return frames[::-1]
+    return levels
 
 
 class Namer:
@@ -44,16 +52,33 @@ class Namer:
 
     def __init__(self) -> None:
         self._loop: dict[int, CodeType] = {}
+        self._names: dict[object, tuple[tuple[Place, bool], list[Level]]] = {}
 
     def note_loop(self) -> None:
         """The caller's stack is the loop's."""
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and len(self._loop) < _MAX_LOOP:
-            self._loop[id(frame.f_code)] = frame.f_code
+            if id(frame.f_code) not in self._loop:
+                self._loop[id(frame.f_code)] = frame.f_code
+                self._names.clear()
             frame = frame.f_back
 
-    def name(self, frames: list[Frame]) -> tuple[Place, bool]:
+    def name(self, levels: list[Level]) -> tuple[Place, bool]:
         """The place, and whether the stack shows compiled code or a collective."""
+        key = tuple([(id(code), instruction) for code, instruction, _ in levels])
+        if key not in self._names:
+            if len(self._names) >= _MAX_STACKS:
+                self._names.clear()
+            frames = [
+                _Frame(code, instruction, str(module)) for code, instruction, module in reversed(levels)
+            ]
+            self._names[key] = (
+                self._name(frames),
+                levels,
+            )  # Those keep the ids in the key from being used again.
+        return self._names[key][0]
+
+    def _name(self, frames: list[_Frame]) -> tuple[Place, bool]:
         depth = next((n for n, frame in enumerate(frames) if not self._is_loop(frame)), len(frames))
         loop, beyond = frames[:depth], frames[depth:]
         computes = any(frame.module.startswith(_COMPUTING) for frame in beyond)
@@ -66,11 +91,11 @@ class Namer:
             return _place(called, caller, caller.line), computes
         return _place(called, called, called.code.co_firstlineno), computes
 
-    def _is_loop(self, frame: Frame) -> bool:
+    def _is_loop(self, frame: _Frame) -> bool:
         return id(frame.code) in self._loop
 
 
-def _is_users(frame: Frame) -> bool:
+def _is_users(frame: _Frame) -> bool:
     return frame.module == "__main__" or not _is_library(frame.code.co_filename)
 
 
@@ -79,7 +104,7 @@ def _is_library(file: str) -> bool:
     return file.startswith(_LIBRARIES) or not set(_PACKAGE_FOLDERS).isdisjoint(Path(file).parts)
 
 
-def _is_public(frame: Frame) -> bool:
+def _is_public(frame: _Frame) -> bool:
     """A nested function of a library is a decorator's wrapper, as a rule."""
     name = frame.code.co_name
     is_private = name.startswith(("<", "_")) and not name.endswith("__")
@@ -88,7 +113,7 @@ def _is_public(frame: Frame) -> bool:
     )
 
 
-def _place(function: Frame, at: Frame, line: int) -> Place:
+def _place(function: _Frame, at: _Frame, line: int) -> Place:
     return Place(_text(function.code.co_name), _short(at.code.co_filename), line)
 
 

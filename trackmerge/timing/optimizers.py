@@ -77,7 +77,7 @@ class Optimizers:
             return args, {**kwargs, "closure": partial(self._run_closure, optimizer, kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
             return (args[0], partial(self._run_closure, optimizer, args[1]), *args[2:]), kwargs
-        self._begin(id(optimizer))
+        self._timeline.enter(OPTIMIZER, None, id(optimizer))
         return None
 
     def _run_closure(

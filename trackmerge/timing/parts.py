@@ -83,3 +83,5 @@ class Part:
 
 
 GAP = Part()
+# In a step that is not split: gaps and the model's passes together, of which only the gaps' sum is known.
+UNSPLIT = Part(computes=True)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any, NamedTuple
 
+import msgspec
 import torch
 from torch._dynamo import OptimizedModule, compiled_autograd
 from torch.nn import Module
@@ -41,12 +42,12 @@ class _Model(NamedTuple):
     is_replicated: bool
 
 
-class _Backward:
+class _Backward(msgspec.Struct, gc=False):
     """One run of autograd's engine. A reentrant checkpoint has runs within a run."""
 
-    def __init__(self, is_outermost: bool) -> None:
-        self.is_outermost, self.syncs = is_outermost, False
-        self.hook: Any = None
+    is_outermost: bool
+    syncs: bool = False
+    hook: Any = None
 
 
 class Passes:
@@ -64,7 +65,7 @@ class Passes:
         self._found: list[type] = []  # By the sampler.
         self._instrumented: ById[bool] = ById()
         self._models: ById[_Model] = ById()
-        self._awaits_backward = self._in_backward = False
+        self.awaits_backward = self._in_backward = False
         self._latest: Inference | None = None
         self._trains_in_eval: set[Hashable] = set()
         engine = "_engine_run_backward" if hasattr(torch.autograd, "_engine_run_backward") else "backward"
@@ -86,9 +87,6 @@ class Passes:
                 patch = self._compiled.get(id(layer))
                 if vars(layer).get(_CALL) and not (patch and patch.is_on_top):
                     self._compiled.put(layer, self._patch_compiled(layer))
-
-    def stepped(self) -> None:
-        self._awaits_backward = False
 
     def remove(self) -> None:
         for patch in (*self._compiled.values(), *self._classes.values(), self._backward):
@@ -157,7 +155,7 @@ class Passes:
             site = id(module), id(caller.f_code), caller.f_lineno
             if not (has_gradients and site in self._trains_in_eval):
                 call = Inference(site, id(module), model.is_trained, module.training, has_gradients)
-                call.in_training_step, call.is_forward = self.in_training_step, self._awaits_backward
+                call.in_training_step, call.is_forward = self.in_training_step, self.awaits_backward
                 self._latest = call
                 timeline.enter(INFERENCE, call, site)
                 return INFERENCE
@@ -165,7 +163,7 @@ class Passes:
 
     def _begin_forward(self, is_replicated: bool) -> Span:
         self._timeline.enter(FORWARD, None, FORWARD)
-        self._awaits_backward, self._latest = True, None
+        self.awaits_backward, self._latest = True, None
         self._steps.current.averaged |= is_replicated
         return FORWARD
 
@@ -183,17 +181,17 @@ class Passes:
         run = _Backward(not self._in_backward)
         if run.is_outermost:
             part = timeline.part
-            if part.kind == PAUSE or part.span is INFERENCE or not timeline.is_mine:
+            if part.kind == PAUSE or part.span is INFERENCE or timeline.thread != threading.get_ident():
                 return None
             if part.span is FORWARD and len(arguments) > 4 and arguments[4]:
                 return None  # A forward that takes gradients by its inputs, such as forces, is still forward.
-            if (call := self._latest) and call.has_gradients and not self._awaits_backward:
+            if (call := self._latest) and call.has_gradients and not self.awaits_backward:
                 call.is_forward = True
                 self._trains_in_eval.add(call.site)
             while self._found:
                 self._watch(self._found.pop())
             timeline.enter(BACKWARD, None, BACKWARD)
-            self._in_backward, self._awaits_backward, self._latest = True, False, None
+            self._in_backward, self.awaits_backward, self._latest = True, False, None
             if steps.is_split:
                 self._namer.note_loop()
         if steps.is_split and not compiled_autograd.compiled_autograd_enabled:

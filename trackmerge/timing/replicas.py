@@ -16,7 +16,7 @@ from trackmerge.rank.context import Reports
 from trackmerge.rank.staging import STAGING, Copy, PendingScalar
 
 _EARLY = (10, 30, 100)
-_INTERVAL = 250
+CHECKED_EVERY = 250
 _PARAMETERS, _ELEMENTS = 4, 2_048
 # Other communication hooks, such as that of post-local SGD, may let replicas differ on purpose.
 _AVERAGING = ("default_hooks", "powerSGD_hook", "quantization_hooks")
@@ -37,7 +37,7 @@ class Replicas:
 
     def stepped(self, updates: int) -> None:
         due, self._checked = (
-            updates != self._checked and (updates in _EARLY or updates % _INTERVAL == 0),
+            updates != self._checked and (updates in _EARLY or updates % CHECKED_EVERY == 0),
             updates,
         )
         for reference in tuple(self._wrappers):

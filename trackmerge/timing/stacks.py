@@ -11,11 +11,12 @@ from types import FrameType
 
 from trackmerge.model.clock import Clock
 from trackmerge.model.notices import FailOpen
-from trackmerge.timing.naming import Frame, Namer, frames_of
+from trackmerge.timing.naming import Level, Namer, levels_of
+from trackmerge.timing.parts import OTHER, UNSPLIT
 from trackmerge.timing.step import Sample, Stretch
 from trackmerge.timing.timeline import Timeline
 
-_INTERVAL = 1 / 12  # On average. Regular samples could keep step with the loop.
+_INTERVAL = 1 / 11  # On average. Regular samples could keep step with the loop.
 _MAX_WAITING = 8_192  # Beyond this, they are thinned.
 
 
@@ -27,10 +28,11 @@ class Stacks:
         # It is shown each stack's innermost frame, on this thread, and says whether a model is at work in it.
         self.is_in_model: Callable[[FrameType], bool] = lambda frame: False
         self._now = clock.precise
-        self._waiting: deque[tuple[float, float, list[Frame], bool]] = deque()
+        self._waiting: deque[tuple[float, float, list[Level], bool]] = deque()
         self._sparseness = 1
         self._lock = threading.Lock()
-        self._stop = threading.Event()
+        self._running = threading.Lock()  # Held until `stop`. Waiting on it costs far less than on an Event.
+        self._running.acquire()
         self._thread: threading.Thread | None = None
 
     def start(self, timeline: Timeline) -> None:
@@ -42,7 +44,8 @@ class Stacks:
 
     def stop(self) -> None:
         """It does not wait, since a forked child has no such thread."""
-        self._stop.set()
+        if self._running.locked():
+            self._running.release()
 
     def hand_out(self, stretches: list[Stretch]) -> None:
         """Gives each the samples of the time in which it held the device up."""
@@ -52,13 +55,12 @@ class Stacks:
         with self._lock:
             self._sparseness = 1
             for stretch in stretches:
-                since, samples = stretch.ended - stretch.host / 1000, []
+                is_gap = stretch.part.phase == OTHER and not (stretch.part.pause or stretch.part is UNSPLIT)
+                since, samples = stretch.ended - stretch.host / 1000 if is_gap else stretch.began, []
                 while waiting and waiting[0][0] <= stretch.ended:
-                    time, weight, frames, in_model = waiting.popleft()
-                    if time >= (
-                        stretch.began if stretch.part.phase == "forward" or stretch.part.pause else since
-                    ):
-                        place, computes = self.namer.name(frames)
+                    time, weight, levels, in_model = waiting.popleft()
+                    if time >= since:
+                        place, computes = self.namer.name(levels)
                         samples.append(Sample(time, weight, place, computes or in_model))
                 stretch.samples = tuple(samples)
 
@@ -67,7 +69,7 @@ class Stacks:
         while True:
             interval = _INTERVAL * self._sparseness
             due = self._now() + (delay := interval * chance.uniform(0.2, 1.8))
-            if self._stop.wait(delay):
+            if self._running.acquire(timeout=delay):
                 return
             if not timeline.part.computes:
                 with guard:
@@ -78,7 +80,7 @@ class Stacks:
         time, top = self._now(), sys._current_frames().get(thread)
         if top is None:
             return
-        sample = time, weight, frames_of(top), self.is_in_model(top)
+        sample = time, weight, levels_of(top), self.is_in_model(top)
         with self._lock:
             self._waiting.append(sample)
             if len(self._waiting) > _MAX_WAITING:

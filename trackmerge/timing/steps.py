@@ -12,7 +12,7 @@ from trackmerge.timing.stopwatch import Stopwatch
 
 # After the first steps, short ones are split only in the last few of each round. Those lie together, so that
 # torch's record of the collectives still has them when they are surveyed.
-_ALWAYS_SPLIT, _ROUND, _BURST = 500, 64, 6
+ALWAYS_SPLIT, _ROUND, _BURST = 500, 64, 6
 _SHORT_STEP = 0.2
 
 # A step, some of its stretches, and whether those are its last.
@@ -34,6 +34,7 @@ class Steps:
     ) -> None:
         self.stretches: list[Stretch] = []  # Those that have not been handed over.
         self.is_split = True
+        self.is_brief = False  # It is not split, and an optimizer will end it.
         self.current = Step(clock.precise(), True)
         self.updates = 0
         self.evaluating = False  # Evaluation often has a step axis of its own.
@@ -78,7 +79,8 @@ class Steps:
         self._counts[optimizer] = self.updates
         self.current.stepped = True
         self.current.is_split &= self.is_split
-        self._plan(self.updates)
+        if self.updates % _ROUND in (0, _ROUND - _BURST) or self.updates == ALWAYS_SPLIT:
+            self._plan(self.updates)
 
     def logged(self, number: int | None) -> None:
         step = self.current
@@ -137,7 +139,7 @@ class Steps:
         if number % _ROUND == 0 and number > self._round[0]:
             (since, began), now = self._round, self._now()
             self._is_slow, self._round = now - began >= _SHORT_STEP * (number - since), (number, now)
-        is_split = number < _ALWAYS_SPLIT or self._is_slow or number % _ROUND >= _ROUND - _BURST
+        is_split = number < ALWAYS_SPLIT or self._is_slow or number % _ROUND >= _ROUND - _BURST
         if is_split != self.is_split:
-            self.is_split = is_split
+            self.is_split, self.is_brief = is_split, not is_split and bool(self._counts)
             self._stopwatch.count_collectives(is_split)

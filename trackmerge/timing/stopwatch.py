@@ -35,6 +35,10 @@ class Stopwatch:
         self._latest: Any = None  # The event at the end of the last lap.
         self._read: Any = None  # The one up to which laps have been read.
 
+    @property
+    def has_device(self) -> bool:
+        return self._device is not None
+
     def use(self, device: int) -> None:
         """The first card stays, since events of two cards cannot be compared."""
         if self._device is None:
@@ -43,7 +47,7 @@ class Stopwatch:
     def count_collectives(self, wanted: bool) -> None:
         self._issued = collectives.issued() if wanted else None
 
-    def lap(self, part: Part, site: object, *, on_device: bool = True) -> Stretch:
+    def lap(self, part: Part, site: object, on_device: bool) -> Stretch:
         """Call it `on_device` only where the user's own code could launch a kernel."""
         began, now = self._since, self._now()
         self._since, ms = now, (now - began) * 1000

@@ -25,6 +25,12 @@ _LEAST_SAMPLES = 3  # For a function to be named.
 _PASSES = ("forward", "backward")
 
 
+class Lessons:
+    """What one survey tells the next."""
+
+    record_adds_nothing = False  # It has no lengths of collectives, and no sends.
+
+
 class Snapshot(NamedTuple):
     """What the training thread hands over. Add `to_wall` to a time of the steps to get Unix seconds."""
 
@@ -34,7 +40,8 @@ class Snapshot(NamedTuple):
     to_wall: float
     stage: int | None
     world_size: int
-    on_nccl: bool = False
+    on_nccl: bool
+    lessons: Lessons
 
 
 class _Surveyed:
@@ -114,8 +121,10 @@ def compose(snapshot: Snapshot, clock: HubClock) -> Survey | None:
     ]
     sends = any(entry.is_p2p for entry in entries)
     # NCCL's count of a group's operations leaves out sends and receives, so only the record shows them.
-    unrecorded = snapshot.on_nccl and not any(entry.on_device for entry in entries)
+    is_spared = snapshot.lessons.record_adds_nothing and not snapshot.dumps
+    unrecorded = snapshot.on_nccl and not (is_spared or any(entry.on_device for entry in entries))
     measures = sends or any(not entry.on_device or entry.duration_ms is not None for entry in entries)
+    snapshot.lessons.record_adds_nothing = is_spared or (bool(entries) and not measures)
     # A step that the record no longer has would hide parts that are known in the others.
     needed = 0 if not (measures and any(is_covered)) else 1 if sum(is_covered) < _FEW_STEPS else len(_PASSES)
     steps = []
@@ -127,7 +136,7 @@ def compose(snapshot: Snapshot, clock: HubClock) -> Survey | None:
             steps.append(step)
     recent = entries[bisect.bisect_left(moments, max(since, starts[0])) :]
     survey = _tabulate(steps, recording.groups, recent, clock)
-    survey.stage, survey.recorded, survey.sends = snapshot.stage, bool(entries), sends
+    survey.stage, survey.recorded, survey.sends = snapshot.stage, is_spared or bool(entries), sends
     return survey
 
 

@@ -15,13 +15,14 @@ from typing import Any
 from trackmerge.probes import collectives, cuda, nccl
 from trackmerge.rank.context import RankContext
 from trackmerge.timing.step import Step
-from trackmerge.timing.survey import Snapshot, compose
+from trackmerge.timing.survey import Lessons, Snapshot, compose
 from trackmerge.timing.timeline import Timeline
 
 _STEPS = 48
-_LEAST_STRIDE = 16
+LEAST_STRIDE = 16
 _EARLY = (16, 32, 64, 128, 256)
-_BUDGET = 0.002  # Of the job's time.
+_BUDGET = 0.0004  # Of the job's time.
+_LEAST_COST = 0.004  # Of a survey, which the sender's thread finishes with Python's lock in hand.
 
 
 class Surveyor:
@@ -31,6 +32,7 @@ class Surveyor:
         self._context, self._timeline, self._world_size = context, timeline, world_size
         self._latest = 0  # The number of the last step, and whether any has been kept since the last survey.
         self._has_news = False
+        self._lessons = Lessons()
         self._reads_record = world_size > 1 and "waiting" not in context.config.disabled_checks
         self._steps: deque[list[Step]] = deque(maxlen=_STEPS)
         self._groups: dict[str, collectives.Group] = {}
@@ -47,11 +49,11 @@ class Surveyor:
                 steps[-1].append(step)
             return
         is_new, self._latest = number != self._latest or not steps, number
-        is_due = self._has_news and number % _LEAST_STRIDE == 0
+        is_due = self._has_news and number % LEAST_STRIDE == 0
         if steps and is_due and (number in _EARLY or number % self._stride() == 0):
             self.survey(ask_device)
         if step.is_split and is_new:
-            if number % _LEAST_STRIDE == 1 and self._world_size > 1:
+            if number % LEAST_STRIDE == 1 and self._world_size > 1:
                 self._note_groups()
             steps.append([step])
             self._has_news = True
@@ -61,7 +63,8 @@ class Surveyor:
         api = cuda.started()
         if not self._steps or (api and ask_device and _is_capturing(api)):
             return
-        if self._reads_record:
+        self._cost = 0.0
+        if self._reads_record and not (self._latest > _EARLY[-1] and self._lessons.record_adds_nothing):
             with self._timeline.aside() if ask_device else contextlib.nullcontext():
                 began = time.thread_time()
                 dumps = collectives.dump(ask_device=ask_device)
@@ -76,6 +79,7 @@ class Surveyor:
             self._context.facts.stage,
             self._world_size,
             self._on_nccl,
+            self._lessons,
         )
         self._context.reports.survey.append(functools.partial(compose, snapshot))
 
@@ -87,8 +91,8 @@ class Surveyor:
     def _stride(self) -> int:
         first, last = self._steps[0][0], self._steps[-1][0]
         seconds = (last.began - first.began) / max(last.number - first.number, 1)
-        stride = _LEAST_STRIDE
-        while stride * max(seconds, 1e-4) * _BUDGET < self._cost:
+        stride = LEAST_STRIDE
+        while stride * max(seconds, 1e-4) * _BUDGET < max(self._cost, _LEAST_COST):
             stride *= 2
         return stride
 

@@ -32,7 +32,7 @@ class Works:
         self.stacks = Stacks(context.clock)
         self.books = Books(context, self.stopwatch, self.stacks, guard)
         self.steps = Steps(self.books.take, self.stopwatch, context.clock, framework_step)
-        self.timeline = timeline = Timeline(self.steps, self.stopwatch, context.activity)
+        self.timeline = timeline = Timeline(self.steps, self.stopwatch, context.activity, context.clock)
         self._surveyor = Surveyor(context, timeline, world_size)
         self._samples = "stacks" not in context.config.disabled_checks
         self.books.on_end = self._surveyor.add

@@ -254,7 +254,7 @@ def _fetch(client: HubClient, number: int, status: DeliveryStatus) -> Page | Non
 def _run_name(handles: list[RunHandle], otherwise: str) -> str:
     """The same for every attempt at one tracker run."""
     run = next(filter(None, (handle.address.run for handle in handles)), otherwise)
-    if run is None:
+    if not run:
         return time.strftime("%Y%m%d-%H%M%S-") + os.urandom(3).hex()
     return (
         run
