@@ -2,7 +2,6 @@
 
 import csv
 import json
-import statistics
 import sys
 from pathlib import Path
 
@@ -44,7 +43,7 @@ def compare(before, after, command, *, bare_command=None, code=0, env=None):
 
 
 def assert_every_rank_is_charted(job):
-    """In the one journal, each rank has its own losses, and phases from its second step on."""
+    """In the one journal, each rank has its own losses, and the times of each step."""
     job.command("export", job.journal(), "-o", "values.csv")
     with open(job.folder / "values.csv") as file:
         rows = list(csv.DictReader(file))
@@ -53,8 +52,11 @@ def assert_every_rank_is_charted(job):
         return {int(r["step"]): float(r["value"]) for r in rows if (r["key"], r["rank"]) == (key, str(rank))}
 
     for rank, result in enumerate(results(job)):  # noqa: B007
-        assert own("backward_loss") == pytest.approx(dict(enumerate(map(statistics.fmean, result["losses"]))))
+        assert own("backward_loss") == pytest.approx(dict(enumerate(map(sum, result["losses"]))))
         for phase in ("data", "forward", "backward", "optimizer"):
-            assert list(own(f"time/{phase}_ms")) == list(range(1, len(result["losses"]))), phase
+            assert [step for step in own(f"time/{phase}_ms") if step] == list(
+                range(1, len(result["losses"]))
+            ), phase
+        assert list(own("time/step_ms")) == list(range(len(result["losses"])))
     sampled = {int(row["rank"]) for row in rows if row["key"] == "process/memory_gib"}
     assert sampled == set(range(len(results(job))))

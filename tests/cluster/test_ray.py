@@ -10,6 +10,10 @@ import trackmerge
 from tests.cluster import training
 from tests.cluster.network import need_modules
 from tests.support import inside
+from tests.support.commands import summary
+from tests.support.jobs import ROOT
+
+STARTUP = ROOT / "trackmerge" / "auto" / "startup"
 
 
 def loop(config):
@@ -38,18 +42,31 @@ def loop(config):
             time.sleep(0.05)
 
 
-def program(_, sessions, failing, spare_children):
+def unedited_loop(config):
+    import ray.train
+    import torch
+    from ray.train.torch import prepare_model
+
+    model = prepare_model(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(20):
+        if (ray.train.get_context().get_world_rank(), step) == (config["failing"], 15):
+            raise RuntimeError("an injected error")
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        time.sleep(0.1)
+
+
+def program(_, sessions, failing, wraps):
     import ray
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
     settings = {"TRACKMERGE_DIR": os.path.abspath("journals"), "TRACKMERGE_SAMPLE_INTERVAL": "off"}
-    if spare_children:
-        settings["RAY_kill_child_processes_on_worker_exit"] = "0"
     small = {"num_cpus": 3, "object_store_memory": 100 * 2**20, "include_dashboard": False}
     ray.init("local", runtime_env={"env_vars": settings}, _temp_dir=sessions, **small)
     trainer = TorchTrainer(
-        loop,
+        loop if wraps else unedited_loop,
         train_loop_config={"folder": os.getcwd(), "failing": failing},
         scaling_config=ScalingConfig(num_workers=2),
         run_config=RunConfig(storage_path=os.path.abspath("results")),
@@ -76,14 +93,14 @@ def fit(job):
     with tempfile.TemporaryDirectory(
         ignore_cleanup_errors=True
     ) as sessions:  # A socket's path must be short.
-        yield lambda failing=None, spare_children=False: job.run(
+        yield lambda failing=None, wraps=True: job.run(
             program,
             check=False,
-            env=env,
-            beside=[loop],
+            env=env | ({} if wraps else {"PYTHONPATH": f"{STARTUP}:{job.env['PYTHONPATH']}"}),
+            beside=[loop, unedited_loop],
             sessions=sessions,
             failing=failing,
-            spare_children=spare_children,
+            wraps=wraps,
         )
 
 
@@ -94,13 +111,21 @@ def test_a_job_finishes_with_the_settings_of_its_runtime_env(job, fit):
     assert len(run.values("ranks/time/backward_ms/rank_1")) == 20
     assert [key for key in run.keys if key.startswith("system/")] == []
     assert list(job.folder.glob("journals/*/report.html"))
-    assert "Set RAY_kill_child_processes_on_worker_exit=0" in job.output()
 
 
 @pytest.mark.parametrize("failing", [0, 1])
 def test_an_error_in_a_worker_costs_no_step_and_ends_both_runs(job, fit, failing):
-    assert fit(failing, spare_children=True) == [1]
-    assert "an injected error" in job.output() and "Set RAY_kill" not in job.output()
+    assert fit(failing) == [1]
+    assert "an injected error" in job.output()
     training.assert_both_trackers_have_every_step(job)
     assert job.mlflow().info.status in ("FAILED", "KILLED"), job.output()
     assert job.wandb().exit_codes[-1] in (1, 143)
+
+
+@pytest.mark.parametrize(("failing", "outcome", "blamed"), [(None, "finished", []), (1, "failed", [[1]])])
+def test_an_unedited_job_ends_as_it_really_did(job, fit, failing, outcome, blamed):
+    assert fit(failing, wraps=False) == [int(failing is not None)], job.output()
+    found = summary(job.folder / "journals")
+    assert found["outcome"] == outcome
+    assert [finding["ranks"] for finding in found["findings"] if finding["kind"] == "crash"] == blamed
+    assert failing or (found["findings"], found["steps"]) == ([], 20)

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from trackmerge.cli._journal import configured
+from trackmerge.wire.interpreter import STARTED_IN, working_folder
 
 _STARTUP = Path(__file__).absolute().parents[1] / "auto" / "startup"
 _OPTIONS = {
@@ -45,6 +46,8 @@ def run(command: tuple[str, ...], **settings: str | None) -> None:
         {f"TRACKMERGE_{name.upper()}": value for name, value in settings.items() if value is not None}
     )
     configured()  # A bad setting is refused now, and not by each rank.
+    if started_in := working_folder():  # The script may change it, as Hydra does.
+        os.environ[STARTED_IN] = started_in
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, (str(_STARTUP), os.environ.get("PYTHONPATH"))))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)

@@ -67,6 +67,7 @@ class Pipeline:
         self._attempt, self._clock, self._now = attempt, clock, now
         self._frame_file_bytes = min(_FRAME_FILE_BYTES, config.max_journal_size // 16)
         self._ended = False
+        self._told_folder: set[int] = set()
         self._answers: list[tuple[Ack, Frame, bool]] = []  # Since the last commit, with whether each was new.
         self._first_unstored: dict[int, int] = {}  # By rank.
         self._unstored = self._abandoned = 0  # Values.
@@ -99,7 +100,8 @@ class Pipeline:
         if new := self._ingest.take(frame, now):
             self.journal.frames.append(data)
         ack = Ack(frame.sequence, self._clock.wall(), self.roster.samples_host(number))
-        if frame.sequence == 1:
+        if frame.sequence == 1 or number not in self._told_folder:
+            self._told_folder.add(number)
             ack.folder = os.fsencode(self._attempt.folder.absolute())
         self._answers.append((ack, frame, new))
         return ack
@@ -175,7 +177,10 @@ class Pipeline:
             self.upkeep.needed_from = self._needed_from(self._now)
 
     def save_status(self, outcome: Outcome | None = None, *, delivering: bool = False) -> bool:
+        """The `outcome` is rank 0's. The job has failed if any rank has had an error of its own."""
         ranks = [rank.status for rank in self.roster.ranks]
+        if outcome and any(not crash.in_communication for crash in self.roster.crashes.values()):
+            outcome = "failed"
         status = Status(
             self._clock.wall(), socket.gethostname(), os.getpid(), ranks, self._recent[0], outcome
         )

@@ -17,7 +17,9 @@ from trackmerge.model import notices
 from trackmerge.model.clock import Clock
 from trackmerge.model.redaction import brief
 from trackmerge.wire import resources
-from trackmerge.wire.launch import Launch, Life
+from trackmerge.wire.launch import UNDER_RAY, Launch, Life
+
+_POLL = 0.05
 
 
 def main() -> None:
@@ -31,6 +33,8 @@ def main() -> None:
     life = Life()
     try:
         launch = Launch.decode(sys.stdin.buffer.read())
+        if UNDER_RAY in os.environ:
+            launch.parent = _leave_a_stand_in(launch.parent)
         notices.log_to_stderr(logging.WARNING if launch.manifest.config.quiet else logging.INFO)
         hub = Hub(launch, Clock())
         # Each frame is a dozen objects that are gone a turn later, and no cycle. Collecting often would only cost.
@@ -39,7 +43,7 @@ def main() -> None:
         life.serving_since = time.monotonic()
         _report(life)
         hub.run()
-        life.finished = True
+        life.finished, life.continues = not hub.continues, hub.continues
     except Exception as error:
         life.error = brief(error)
         if life.serving_since is not None:  # Rank 0 reports a failed start, once for all its tries.
@@ -49,6 +53,20 @@ def main() -> None:
         notices.drain_stderr()
         # A forwarder may be stuck in a request, and the trackers' exit hooks must not end the user's run.
         os._exit(0 if life.finished else 1)
+
+
+def _leave_a_stand_in(rank_zero: int) -> int:
+    """Ray kills a worker's children with it, but not theirs. So the hub goes on as the child of this process.
+
+    Returns the id of that parent, which ends as soon as rank 0 or the hub has.
+    """
+    stand_in = os.getpid()
+    if hub := os.fork():
+        with contextlib.suppress(ChildProcessError):
+            while os.getppid() == rank_zero and not os.waitpid(hub, os.WNOHANG)[0]:
+                time.sleep(_POLL)
+        os._exit(0)
+    return stand_in
 
 
 def _report(life: Life) -> None:

@@ -15,11 +15,11 @@ import msgspec
 from trackmerge.backends import registry
 from trackmerge.hub.draining import MERGING_TURN, Draining, Stage
 from trackmerge.hub.pipeline import Pipeline
-from trackmerge.journal import files
+from trackmerge.journal import files, lineage
 from trackmerge.journal.attempt import HEARTBEAT, Attempt, attempts
 from trackmerge.journal.blocks import JournalError
 from trackmerge.model.clock import Clock
-from trackmerge.model.frames import Frame, Origin
+from trackmerge.model.frames import Frame, Lineage, Origin
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
 from trackmerge.model.records import Outcome
@@ -40,13 +40,16 @@ _ORPHAN_WAIT = 5.0
 _LAST_SAVES = 1.0
 _LAST_ANSWERS = 2.0  # For this long after its deadline, rank 0 may still be asking.
 _MAX_REFUSALS_SAID = 5
+_LINEAGES_KEPT = 64
 
 
 class Hub:
     """One thread does it all, so once it runs nothing here may wait."""
 
     def __init__(self, launch: Launch, clock: Clock) -> None:
-        self._clock = clock
+        self.continues = ""  # The folder of the run that this attempt has turned out to belong to.
+        self._clock, self._may_move = clock, launch.may_move
+        self._lineages: list[Lineage] = []
         self._router = sockets.Router(launch.endpoint, launch.descriptor, launch.secret)
         self._parent, self._manifest = launch.parent, launch.manifest
         attempt = self._attempt = Attempt(Path(launch.folder))
@@ -96,7 +99,7 @@ class Hub:
         return bool(self._draining and self._draining.drain.outcome and self._draining.stage > Stage.TAKING)
 
     def run(self) -> None:
-        while not self._over():
+        while not (self._over() or self.continues):
             draining = self._drain is not None and not self._done
             hurried = draining or self._ended or self._pipeline.merger.behind
             if (
@@ -108,7 +111,10 @@ class Hub:
                 time.sleep(_HURRIED_TICK)
             else:
                 self._receive(self._clock.monotonic() + (_HURRIED_TICK if hurried else self._turn))
-            self._tick()
+            if not self.continues:
+                self._tick()
+        if self.continues:
+            self._save_status()
 
     def _patiently(self, read: Callable[[], T]) -> T:
         """To begin without what an earlier hub has left would overwrite it. Meanwhile the ranks keep their values."""
@@ -181,6 +187,8 @@ class Hub:
             stranger = self._orphaned and not self._pipeline.roster.has_met(message.origin)
             if self._ended or (stranger and self._now > _FIRST_FRAMES):
                 return self._farewell(message.origin)
+            if message.lineage and self._is_continuing(message.lineage):
+                return None
             for address in message.beside:
                 self._stand_beside(address)
             ack = self._pipeline.accept(message, data, self._now)
@@ -203,6 +211,19 @@ class Hub:
         refusing = [number for number, sink in enumerate(self._sinks) if sink.status.lasting]
         written = [sink.calls_written for sink in self._sinks]
         return Progress(self._told_done, ended, self._continuing, written, refusing)
+
+    def _is_continuing(self, names: Lineage) -> bool:
+        """If the job continues an earlier run, this hub exits. Rank 0 moves the journal there, and starts another."""
+        run = self._attempt.folder.parent
+        if not self.continues and names not in self._lineages:
+            self._lineages = [*self._lineages[-_LINEAGES_KEPT:], names]
+            may_move = self._may_move and not (self._sinks or self._orphaned) and len(attempts(run)) == 1
+            if may_move and (earlier := lineage.continued(run.parent, names.follows)) not in ("", run.name):
+                self.continues = earlier
+            else:
+                for name in names.claims:
+                    lineage.leave(run.parent, name, lineage.Note(run.name))
+        return bool(self.continues)
 
     def _stand_beside(self, address: Address) -> None:
         """The first run that any rank tells of in each tracker gets ours beside it, with all that came before."""

@@ -136,7 +136,7 @@ class Roster:
         status.step, status.phase = beat.step, beat.phase
         status.wrapped, status.startup = beat.wrapped, beat.startup
         status.loader, status.peak_flops = beat.loader, beat.peak_flops
-        status.instrumented = bool(beat.model)
+        status.instrumented, status.counts_from_zero = bool(beat.model), beat.counts_from_zero
         status.state = "closed" if frame.closed else "live"
         self.missing += max(frame.before - rank.cells, 0)
         rank.cells = max(frame.before, rank.cells) + len(frame.finished)

@@ -137,6 +137,7 @@ class Heartbeat(msgspec.Struct, omit_defaults=True):
     startup: float | None = None  # Seconds from then until the first step began, without any pauses.
     loader: bool = False  # It has been seen to load data, from a DataLoader or in a block.
     peak_flops: float = 0.0  # Of which its MFU is a share.
+    counts_from_zero: bool = False  # Its steps say nothing about where an earlier attempt was resumed.
     # The rest is only for a rank with NCCL groups.
     nccl_timeout: float = 0.0  # In seconds: the shortest of the groups that it waits in, or else the longest.
     waiting: float = 0.0  # Seconds for which its card has had unfinished operations, and no group has moved.
@@ -201,6 +202,13 @@ class Remarks(msgspec.Struct, omit_defaults=True):
     by_lightning: bool = False  # Its values come from a Trainer's `self.log`.
 
 
+class Lineage(msgspec.Struct, array_like=True):
+    """The names by which later starts may know an unedited job, and those by which it may know an earlier one."""
+
+    claims: list[str]
+    follows: list[str]
+
+
 class Frame(msgspec.Struct, tag=True, omit_defaults=True):
     """One message from a rank. It can be understood without any earlier frame."""
 
@@ -224,6 +232,7 @@ class Frame(msgspec.Struct, tag=True, omit_defaults=True):
     crash: Crash | None = None
     code: list[Code] | None = None  # The functions that have taken the most time so far.
     beside: list[Address] = []  # The script's own runs, beside which the hub is to put ours.
+    lineage: Lineage | None = None
     # Older journals have CELL records in place of `finished` and `open`. Decoding packs them.
     finished_records: bytes = msgspec.field(default=b"", name="finished")
     open_records: bytes = msgspec.field(default=b"", name="open")

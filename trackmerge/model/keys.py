@@ -97,6 +97,11 @@ def own_axis(name: str) -> str:
     return f"{STEP_AXIS}/{name.replace('.', '_')}"
 
 
+def backward_loss(number: int) -> str:
+    """The key for the nth loss of a step, from 1."""
+    return BACKWARD_LOSS if number == 1 else f"{BACKWARD_LOSS}_{number}"
+
+
 def rate(name: str) -> str:
     return f"rate/{name}_per_second"
 

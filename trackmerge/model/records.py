@@ -340,6 +340,7 @@ class RankStatus(msgspec.Struct):
     loader: bool = False
     peak_flops: float = 0.0
     instrumented: bool = False
+    counts_from_zero: bool = False
 
 
 class Chart(NamedTuple):

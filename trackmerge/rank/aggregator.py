@@ -119,8 +119,10 @@ class StepAggregator:
         for queued in call.queued:
             queued.call.places, queued.ready = _places(call), True
         first = layout.series[0] if layout.series else None
-        if first and first.key.scope == Scope.USER:
-            self.step, self._step_time = first.step, time
+        if first and first.key.scope == Scope.USER and (label is None or label >= 0):
+            self.step, self._step_time = first.step if label is None else label, time
+            if self._facts.counts_from_zero is None or (step is not None and not self._facts.sets_own_steps):
+                self._facts.counts_from_zero = step is None
 
     def _look_up(self, layout: Layout) -> None:
         layout.series = self._states.of_call(layout.keys, keep=self._rate_source)

@@ -17,7 +17,7 @@ import msgspec
 from trackmerge.model.clock import Clock
 from trackmerge.model.code import Code
 from trackmerge.model.config import Config
-from trackmerge.model.frames import Checksum, Crash, Remarks, Survey
+from trackmerge.model.frames import Checksum, Crash, Lineage, Remarks, Survey
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
 from trackmerge.model.run_calls import CallQueue
@@ -68,6 +68,8 @@ class Facts:
         self.prints_hints = False  # Only rank 0 does, so that a job prints each hint once.
         self.timed = False  # Hooks time the steps, and so give the MFU. Otherwise the logs do.
         self.logs_tokens = False  # The user counts tokens, so a framework's count is left out.
+        self.counts_from_zero: bool | None = None  # No step is the user's own. The first logs settle it.
+        self.sets_own_steps = False  # Those of an unedited loop are ours, whatever the calls say.
         self._once = Once()
         self._known: tuple[str, float | None] = ("", None)  # The last `cards`, and their peak FLOP/s.
 
@@ -131,6 +133,7 @@ class Reports:
         self.code: list[Code] | None = None  # The seconds of the largest functions so far, if there is news.
         self.crash: Crash | None = None
         self.beside: list[Address] = []
+        self.lineage: Lineage | None = None
 
     def take_survey(self, clock: HubClock) -> Survey | None:
         return self.survey.pop()(clock)

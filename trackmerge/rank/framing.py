@@ -101,9 +101,7 @@ class FrameMaker:
         )
         frame = Frame(origin, self.sequence, messages.encode([]))
         # This much is sent even if the full heartbeat fails.
-        frame.heartbeat = Heartbeat(
-            self._aggregator.step, wrapped=self._activity.wrapped + self._hub_clock.offset
-        )
+        frame.heartbeat = Heartbeat(self._step, wrapped=self._activity.wrapped + self._hub_clock.offset)
         # The first frames carry no values: their times need the hub's clock, which the answers bring.
         whole = self._hub_clock.known and all([self._add_cells(frame), self._add_calls(frame, last=last)])
         frame.dropped, frame.backlog = self._outbox.dropped, more or not whole
@@ -153,7 +151,7 @@ class FrameMaker:
 
     def _add_reports(self, frame: Frame) -> None:
         reports, clock = self._reports, self._hub_clock
-        frame.beside = reports.beside
+        frame.beside, frame.lineage = reports.beside, reports.lineage
         if reports.survey:
             self._add_evidence(frame, "survey", lambda: reports.take_survey(clock))
         if reports.checksums:
@@ -171,9 +169,14 @@ class FrameMaker:
             messages.decode(messages.encode(trial))
             setattr(frame, field, getattr(trial, field))
 
+    @property
+    def _step(self) -> int | None:
+        return self._activity.step if self._aggregator.step is None else self._aggregator.step
+
     def _heartbeat(self) -> Heartbeat:
-        heartbeat = self._monitor.heartbeat(self._aggregator.step, self._wall())
+        heartbeat = self._monitor.heartbeat(self._step, self._wall())
         heartbeat.wrapped += self._hub_clock.offset
+        heartbeat.counts_from_zero = bool(self._facts.counts_from_zero)
         heartbeat.peak_flops = self._facts.peak_used
         return heartbeat
 

@@ -35,7 +35,7 @@ _STACK_CHARACTERS = 8_000
 class Activity:
     """What the training thread is doing. That thread writes these fields, and the sender reads them."""
 
-    __slots__ = ("_wall", "loader", "model", "paused", "phase", "progressed", "startup", "wrapped")
+    __slots__ = ("_wall", "loader", "model", "paused", "phase", "progressed", "startup", "step", "wrapped")
 
     def __init__(self, clock: Clock) -> None:
         self._wall = clock.wall
@@ -45,6 +45,7 @@ class Activity:
         self.model = 0  # Equal on ranks that run the same instrumented models.
         self.wrapped = clock.wall()
         self.startup: float | None = None
+        self.step: int | None = None  # For a rank whose values carry no step.
 
     def advance(self) -> None:
         self.progressed = self._wall()

@@ -112,7 +112,7 @@ class Recorder:
         origin: object = None,
         remember_as: str | None = None,
     ) -> None:
-        step = None if step is None else read_step(step)
+        step = step if step is None or isinstance(step, Counted) else read_step(step)
         reader = Reader(weight, op)
         read, others = {}, []
         for name, value in flatten(metrics):

@@ -46,6 +46,7 @@ class Sender:
         self._unstored = UnstoredFrames()
         self._rank, self._interval = who.rank, frame_interval(who.world_size)
         self._spool: Spool | None = None
+        self._folder = b""
         self._spool_after = _SPOOL_AFTER if who.world_size <= SMALL_JOB else _SPOOL_AFTER_IN_LARGE_JOB
         self._composed = 0.0
         self._patience = min(_UNREACHABLE, max(context.config.stall_timeout, 10.0))
@@ -146,8 +147,10 @@ class Sender:
             self._unstored.answer(ack)
             if not ack.lacking:
                 self._frames.acknowledge(ack, sent)
-            if ack.folder and not self._spool:
-                self._spool = Spool(Path(os.fsdecode(ack.folder)), self._rank)
+            if ack.folder and ack.folder != self._folder:  # The journal of an unedited job may move once.
+                if self._spool:
+                    self._spool.close()
+                self._folder, self._spool = ack.folder, Spool(Path(os.fsdecode(ack.folder)), self._rank)
             if self._spool and (not self._unstored or self._spool.size > _SPOOL_BYTES):
                 self._spool.remove()
         return True

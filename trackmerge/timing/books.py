@@ -12,7 +12,8 @@ from collections.abc import Callable
 import msgspec
 
 from trackmerge.model import keys
-from trackmerge.rank.calls import Signal
+from trackmerge.model.records import Op
+from trackmerge.rank.calls import Counted, Signal
 from trackmerge.rank.context import RankContext
 from trackmerge.timing.adding import Adder
 from trackmerge.timing.collector import Collector
@@ -58,7 +59,7 @@ class Books:
         self._context, self._stopwatch, self._stacks, self._guard = context, stopwatch, stacks, guard
         self._now, self._collector = context.clock.precise, Collector()
         self._inferences = Inferences()
-        self._aligner = StepAligner(self._record, context.clock)
+        self.aligner = StepAligner(self._record, context.clock)
         self._on_device: deque[_Piece] = deque()
         self._undecided: deque[_Piece] = deque()
         self._lock = threading.Lock()
@@ -112,7 +113,7 @@ class Books:
             ):
                 self._add(undecided.popleft(), ask_device)
             if flush:
-                self._aligner.flush()
+                self.aligner.flush()
             interval = _CODE_INTERVAL if self._number < ALWAYS_SPLIT else _LATER_CODE_INTERVAL
             if flush or self._collected - self._code_given > interval:
                 self._code_given, self._context.reports.code = self._collected, self.adder.ledger.largest()
@@ -136,7 +137,7 @@ class Books:
             except Exception:
                 with self._guard.minor:
                     raise
-            self._aligner.add(step)
+            self.aligner.add(step)
 
     def _record(self, step: Step, number: int | None, count: int | None) -> None:
         times, facts, clock = step.times(), self._context.facts, self._context.clock
@@ -151,6 +152,10 @@ class Books:
                     raise
             if step.tokens and not facts.logs_tokens:
                 named[keys.TOKEN_RATE_KEY] = step.tokens / seconds
+        if step.values:
+            place = number if count is None else Counted(count, number)
+            self._context.recorder.record_any(step.values, place, 1.0, Op.MEAN, whole=True)
+            step.values = {}
         if named:
             self._context.recorder.record_times(
                 named, number, count, clock.wall() - (self._now() - step.ended)

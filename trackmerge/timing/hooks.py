@@ -51,6 +51,8 @@ class Patch:
     """Replaces a function of a module, a class or an object until `remove`.
 
     `begin` gets each call's positional arguments. Unless it returns None, `end` gets its result after the call.
+    `otherwise` is called in place of a function that the owner does not have itself.
+
     If someone has wrapped the function again by the time of `remove`, ours stays beneath theirs, and does nothing.
     """
 
@@ -65,8 +67,10 @@ class Patch:
     ) -> None:
         self._owner, self._name, self._earlier = owner, name, vars(owner).get(name, _ABSENT)
         self._begin: Hook | None = Hook(begin, guard)
-        call, finish = getattr(owner, name) or otherwise, Hook(end, guard)
-        assert call is not None
+        call, finish = (
+            (vars(owner).get(name) or otherwise) if otherwise else getattr(owner, name),
+            Hook(end, guard),
+        )
 
         def timed(*args: Any, **kwargs: Any) -> Any:
             if self._begin is None or (token := self._begin(args)) is None:
@@ -77,7 +81,7 @@ class Patch:
                 finish(token)
 
         for function in filter(None, (timed, Hook.__call__, otherwise)):
-            _never_compile(function.__code__)
+            never_compile(function.__code__)
         self._timed = functools.update_wrapper(timed, call, updated=())
         vars(timed)["trackmerge_patch"] = self
         setattr(owner, name, timed)
@@ -100,7 +104,7 @@ class Patch:
 
 
 @functools.cache
-def _never_compile(code: Any) -> None:
+def never_compile(code: Any) -> None:
     """Unlike `torch.compiler.disable`, this leaves what the code calls to be compiled as it would be without us."""
     from torch._dynamo import eval_frame  # Making any optimizer has loaded it.
 

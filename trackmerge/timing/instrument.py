@@ -44,6 +44,7 @@ _SAVES = {
 }
 # Making an iterator starts the workers.
 _LOADS = {"torch.utils.data.dataloader": ["DataLoader.__iter__", "_BaseDataLoaderIter.__next__"]}
+_SEARCHED_UPDATES = 2
 _CALLER = 3  # How many frames lie between `_begin_loading` and the line that asks the loader.
 _REFRESH_EARLY, _REFRESH_EVERY = 32, 64  # Updates.
 
@@ -55,6 +56,8 @@ class Instruments:
         self._activity, self._works, self._timeline = context.activity, works, works.timeline
         self._guard = guard = works.guard
         self._replicas = None if "divergence" in context.config.disabled_checks else Replicas(context.reports)
+        self._on_update: Callable[[int], None] | None = None
+        self._search_until = 0
         self._models: ById[bool] = ById()
         self._likeness = 0  # Equal on ranks that run the same models.
         self._patches: dict[tuple[str, str], Patch] = {}
@@ -77,6 +80,22 @@ class Instruments:
         self._patch_what_is_loaded()
         if self._replicas and (wrapper := models.replicator(model)):
             self._replicas.add(wrapper)
+
+    def take_any(self, on_update: Callable[[int], None]) -> None:
+        """For a script that names no model. Each one is found when it is called, and every optimizer counts."""
+        self._on_update, self._optimizers.takes_all = on_update, True
+        self.passes.adopt = lambda model: self.add(model, [])
+        self._patch_what_is_loaded()
+        self._search()
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        """It has just been made, so a new model may follow."""
+        self._optimizers.note_made(optimizer)
+        self._search()
+
+    def _search(self) -> None:
+        self._search_until = self._works.steps.updates + _SEARCHED_UPDATES
+        self.passes.search(True)
 
     def remove(self) -> None:
         removables: list[Any] = [self._optimizers, self.passes, *self._patches.values()]
@@ -121,6 +140,9 @@ class Instruments:
     def _stepped(self) -> None:
         updates = self._works.steps.updates
         self.passes.awaits_backward = False
+        if self._on_update:
+            self.passes.search(updates < self._search_until)
+            self._on_update(updates)
         if updates < _REFRESH_EARLY or updates % _REFRESH_EVERY == 0:
             self._works.books.give_rate()
             self._patch_what_is_loaded()

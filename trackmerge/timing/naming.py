@@ -11,10 +11,13 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-import trackmerge
 from trackmerge.model.code import Place
 
-_LIBRARIES = (os.path.join(sysconfig.get_path("stdlib"), ""), os.path.join(trackmerge.__path__[0], ""), "<")
+_LIBRARIES = (
+    os.path.join(sysconfig.get_path("stdlib"), ""),
+    os.path.join(Path(__file__).parents[1], ""),
+    "<",
+)
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 # Modules whose frames show compiled code or a collective at work.
 _COMPUTING = ("torch._functorch", "torch._inductor", "torch._dynamo.convert", "torch.fx", "torch.distributed")

@@ -20,10 +20,12 @@ from trackmerge.model.by_id import ById
 from trackmerge.timing import models
 from trackmerge.timing.bracket import Bracket
 from trackmerge.timing.guard import TimingGuard
-from trackmerge.timing.hooks import Hook
+from trackmerge.timing.hooks import Hook, Patch
 from trackmerge.timing.parts import OPTIMIZER
 from trackmerge.timing.steps import Steps
 from trackmerge.timing.timeline import Timeline
+
+_MAX_ROLES = 64
 
 
 class Optimizers:
@@ -37,12 +39,23 @@ class Optimizers:
         self._engines: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # Timed around their wrappers.
         self._ours: ById[bool] = ById()
         self._roles: ById[int] = ById()
-        self._parameters: list[set[int]] = []  # Of each role, by id.
+        self._parameters: dict[int, set[int]] = {}  # Of the latest roles, by id.
+        self._numbers = itertools.count(1)
+        self.takes_all = False  # Any optimizer counts, whatever it steps.
+        self._made: ById[int] = ById()  # In which update, where that is known.
+        self._steps_seen = 0
         self._depth = 0  # One optimizer may step another.
         # Hooks for all optimizers also find one that was not given, was wrapped, or is made later.
         self._handles: list[Any] = [
             register_optimizer_step_pre_hook(Hook(self._before_step, guard)),
             register_optimizer_step_post_hook(Hook(self._after_step, guard)),
+            Patch(
+                getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler),
+                "step",
+                self._before_scaler,
+                self._after_scaler,
+                guard,
+            ),
         ]
 
     def add(self, model: torch.nn.Module, optimizers: list[Any]) -> None:
@@ -55,6 +68,9 @@ class Optimizers:
             self._ours.put(engine.optimizer, False)
             self._handles.append(Bracket(engine, "step", partial(self._engine_step, id(engine))))
         self._models.put(model, True)
+
+    def note_made(self, optimizer: Optimizer) -> None:
+        self._made.put(optimizer, self._steps.updates)
 
     def remove(self) -> None:
         while self._handles:
@@ -97,7 +113,20 @@ class Optimizers:
         if self._depth and self._ours.get(id(optimizer)):
             self._depth -= 1
             if not self._depth:
-                self._end(self._roles.get(id(optimizer)) or self._assign_role(optimizer))
+                self._end_of(optimizer)
+
+    def _end_of(self, optimizer: Optimizer) -> None:
+        role = self._roles.get(id(optimizer)) or self._assign_role(optimizer)
+        self._end(role, self._made.get(id(optimizer)) == self._steps.updates)
+
+    def _before_scaler(self, arguments: tuple[Any, ...]) -> tuple[Optimizer, int] | None:
+        ours = (each for given in arguments[1:2] for each in models.unwrapped(given) if self._is_ours(each))
+        return next(((optimizer, self._steps_seen) for optimizer in ours), None)
+
+    def _after_scaler(self, token: tuple[Optimizer, int]) -> None:
+        """A step that the scaler has skipped is still one of the loop's."""
+        if token[1] == self._steps_seen:
+            self._end_of(token[0])
 
     @contextlib.contextmanager
     def _engine_step(self, role: int) -> Iterator[None]:
@@ -107,9 +136,10 @@ class Optimizers:
         finally:
             Hook(self._end, self._guard)(role)
 
-    def _end(self, role: int) -> None:
+    def _end(self, role: int, is_fresh: bool = False) -> None:
+        self._steps_seen += 1
         self._timeline.leave(OPTIMIZER)
-        self._steps.count(role)
+        self._steps.count(role, is_fresh=is_fresh)
         self._on_stepped()
 
     def _assign_role(self, optimizer: Optimizer) -> int:
@@ -122,17 +152,19 @@ class Optimizers:
         late = self._steps.updates > 1  # Those of the first update work side by side, as in InfoGAN.
         roles = (
             role
-            for role, earlier in enumerate(self._parameters, 1)
+            for role, earlier in self._parameters.items()
             if held == earlier or (late and (held < earlier or held > earlier))
         )
         if not (role := next(roles, 0)):
-            self._parameters.append(held)
-        return self._roles.put(optimizer, role or len(self._parameters))
+            self._parameters[role := next(self._numbers)] = held
+            while len(self._parameters) > _MAX_ROLES:
+                del self._parameters[next(iter(self._parameters))]
+        return self._roles.put(optimizer, role)
 
     def _is_ours(self, optimizer: Optimizer) -> bool:
         if (ours := self._ours.get(id(optimizer))) is None:
             known = {id(parameter) for model in self._models.objects() for parameter in model.parameters()}
             held = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            shared = any(id(parameter) in known for parameter in held)
+            shared = self.takes_all or any(id(parameter) in known for parameter in held)
             ours = self._ours.put(optimizer, shared and optimizer not in self._engines)
         return ours

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -30,7 +31,6 @@ from trackmerge.timing.timeline import Timeline
 _CALL = "_compiled_call_impl"
 _MODULE_CALL = Module._wrapped_call_impl.__code__
 _CALLER = 4  # How many frames lie between `_begin_call` and the line that calls the model.
-_MAX_CLASSES = 64
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
 
@@ -40,6 +40,7 @@ class _Model(NamedTuple):
     has_weights: bool  # Otherwise it is a loss or a transform.
     is_trained: bool
     is_replicated: bool
+    is_new: bool  # It has weights to train, and is not instrumented.
 
 
 class _Backward(msgspec.Struct, gc=False):
@@ -61,7 +62,13 @@ class Passes:
         self._timeline, self._steps, self._namer = timeline, steps, namer
         self._activity, self._guard = activity, guard
         self._classes: dict[type, Patch] = {}
-        self._compiled: ById[Patch] = ById()  # Of the modules on which `compile` has been called.
+        self._compiled: weakref.WeakSet[Patch] = (
+            weakref.WeakSet()
+        )  # Of the modules on which `compile` has been called.
+        self._searching: Patch | None = None
+        self.adopt: Callable[[Module], None] | None = (
+            None  # If set, it gets each model that is seen to be trained.
+        )
         self._found: list[type] = []  # By the sampler.
         self._instrumented: ById[bool] = ById()
         self._models: ById[_Model] = ById()
@@ -84,12 +91,23 @@ class Passes:
         """Catches up with `Module.compile`, which hides the class's attribute behind one of the object's."""
         for model in self._instrumented.objects():
             for layer in models.layers(model):
-                patch = self._compiled.get(id(layer))
-                if vars(layer).get(_CALL) and not (patch and patch.is_on_top):
-                    self._compiled.put(layer, self._patch_compiled(layer))
+                call = vars(layer).get(_CALL)
+                if call and getattr(call, "trackmerge_patch", None) not in self._compiled:
+                    self._compiled.add(self._patch_compiled(layer))
+
+    def search(self, wanted: bool) -> None:
+        """While it is wanted, the call of every module is seen. That costs a little for each layer."""
+        if wanted and self._searching is None:
+            self._searching = Patch(
+                Module, _CALL, self._begin_call, self._timeline.leave, self._guard, models.call
+            )
+        elif self._searching and not wanted:
+            self._searching.remove()
+            self._searching = None
 
     def remove(self) -> None:
-        for patch in (*self._compiled.values(), *self._classes.values(), self._backward):
+        self.search(False)
+        for patch in (*self._compiled, *self._classes.values(), self._backward):
             patch.remove()
 
     def is_in_model(self, frame: FrameType | None) -> bool:
@@ -100,9 +118,7 @@ class Passes:
         module = outermost and outermost.f_locals.get("self")
         if not isinstance(module, Module) or next(module.parameters(), None) is None:
             return False
-        # A span for each single layer would cost more than it tells.
-        is_layer = not module._modules and type(module).__module__.startswith("torch.")
-        if not is_layer and type(module) not in (*self._classes, *self._found):
+        if not _is_layer(module) and type(module) not in (*self._classes, *self._found):
             self._found.append(type(module))
         return True
 
@@ -122,7 +138,7 @@ class Passes:
         return SYNC
 
     def _watch(self, kind: type) -> None:
-        if kind not in self._classes and len(self._classes) < _MAX_CLASSES:
+        if kind not in self._classes:
             leave = self._timeline.leave
             self._classes[kind] = Patch(kind, _CALL, self._begin_call, leave, self._guard, models.call)
 
@@ -144,6 +160,9 @@ class Passes:
             return None
         model = self._models.get(id(module)) or self._learn(module)
         has_gradients = torch.is_grad_enabled()
+        if self.adopt and has_gradients and model.is_new and (timeline.is_mine or not timeline.open):
+            self.adopt(module)
+            model = self._learn(module)
         if timeline.thread != threading.get_ident():
             if timeline.open or not (model.is_trained and has_gradients and module.training):
                 return None
@@ -171,9 +190,17 @@ class Passes:
         trained = {id(each) for model in self._instrumented.objects() for each in model.parameters()}
         weights = list(module.parameters())
         is_trained = any(each.requires_grad and id(each) in trained for each in weights)
+        is_wrapper = any(id(layer) in self._instrumented for layer in list(models.layers(module))[1:])
+        is_new = (
+            id(module) not in self._instrumented
+            and (is_wrapper or not is_trained)
+            and any(each.requires_grad for each in weights)
+        )
+        if weights and self._searching and not _is_layer(module):
+            self._found.append(type(module))
         has_weights = bool(weights) or id(module) in self._instrumented
         return self._models.put(
-            module, _Model(has_weights, is_trained, models.replicator(module) is not None)
+            module, _Model(has_weights, is_trained, models.replicator(module) is not None, is_new)
         )
 
     def _begin_backward(self, arguments: tuple[Any, ...]) -> _Backward | None:
@@ -220,3 +247,8 @@ class Passes:
             self._timeline.leave(SYNC)
         if run.is_outermost:
             self._timeline.leave(BACKWARD)
+
+
+def _is_layer(module: Module) -> bool:
+    """A span for each single layer would cost more than it tells."""
+    return not module._modules and type(module).__module__.startswith("torch.")

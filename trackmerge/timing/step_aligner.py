@@ -44,7 +44,14 @@ class StepAligner:
         self._summing: Step | None = None
         self._anchor: _Anchor | None = None  # The latest.
         self._stride = _Stride()
-        self._counted = self._waited = False
+        self._counted = self._waited = self._gave_up = False
+        self._first: int | None = None
+
+    def expect(self, first: int | None, *, from_logs: bool) -> None:
+        """Until a log says otherwise, steps count from `first`. Only `from_logs` is it worth waiting for one."""
+        self._first = first
+        if not self._counted:
+            self._waited = not from_logs
 
     def add(self, iteration: Step) -> None:
         if iteration.counted != self._counted:
@@ -111,8 +118,13 @@ class StepAligner:
                 self._reach(iteration.number, iteration.step, iterations[done:index])
                 self._place(iteration, iteration.step)
                 done = index + 1
-        self._waited |= overdue and bool(iterations)
-        if overdue or (self._counted if self._anchor else self._waited):
+        self._gave_up |= overdue and bool(iterations)
+        self._waited |= self._gave_up
+        if (
+            overdue
+            or (self._counted and (self._anchor or self._waited))
+            or (self._gave_up and not self._anchor)
+        ):
             for iteration in iterations[done:]:
                 self._place(iteration, self._reckon(iteration.number))
             done = len(iterations)
@@ -122,7 +134,7 @@ class StepAligner:
         self._anchor = logged[0]
         if len(logged) > 1 and logged[1].step >= logged[0].step:
             self._stride = _Stride(logged[1].step - logged[0].step, logged[1].number - logged[0].number)
-        elif not (self._counted or self._waited):
+        elif not (self._counted or self._gave_up):
             self._stride = _Stride(0, 1)
 
     def _reach(self, number: int, step: int, between: list[Step]) -> None:
@@ -136,7 +148,7 @@ class StepAligner:
 
     def _reckon(self, number: int) -> int | None:
         if self._anchor is None:
-            return None
+            return None if self._first is None else self._first + number
         (known, step), (steps, iterations) = self._anchor, self._stride
         if number > known and not steps:
             steps = iterations = 1

@@ -14,6 +14,7 @@ from trackmerge.timing.stopwatch import Stopwatch
 # torch's record of the collectives still has them when they are surveyed.
 ALWAYS_SPLIT, _ROUND, _BURST = 500, 64, 6
 _SHORT_STEP = 0.2
+_MAX_OPTIMIZERS = 64  # That are remembered beside a newcomer.
 
 # A step, some of its stretches, and whether those are its last.
 HandOver = Callable[[Step, list[Stretch], bool], None]
@@ -69,11 +70,18 @@ class Steps:
         if (trains or step.step is None) and (number := self._framework_step()) is not None:
             self._by_framework, step.step, step.implied = True, number, False
 
-    def count(self, optimizer: object) -> None:
-        """An optimizer has stepped. It joins the latest update, unless it was part of that already."""
-        if self._counts.get(optimizer, 0) == self.updates:
+    def count(self, optimizer: object, *, is_fresh: bool = False) -> None:
+        """An optimizer has stepped. It joins the latest update, unless it was part of that already.
+
+        A newcomer with a backward pass of its own trains the next model, if it `is_fresh` or training is under way.
+        """
+        is_newcomer = optimizer not in self._counts and not self.current.stepped
+        takes_over = is_newcomer and (is_fresh or self.updates > 1)
+        if takes_over or self._counts.get(optimizer, 0) == self.updates:
             self.updates += 1
             self._openers = set(self._entries)
+            if takes_over:  # If the others go on, each of their steps begins an update as before.
+                self._counts = dict.fromkeys(list(self._counts)[-_MAX_OPTIMIZERS:], self.updates)
         else:
             self._openers |= self._entries
         self._counts[optimizer] = self.updates

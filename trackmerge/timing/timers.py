@@ -92,7 +92,37 @@ class Timers:
         """`optimizer` may be one, several or None. Any that steps the model's parameters is found as well."""
         optimizers = _checked(model, optimizer)
         with self._guard:
-            self._instrument(model, optimizers)
+            if instruments := self._begin_instruments():
+                instruments.add(model, optimizers)
+
+    def instrument_any(self, on_update: Callable[[int], None]) -> None:
+        """Times whatever is trained from now on. `on_update` gets the count of updates after each optimizer's step."""
+        with self._guard:
+            if instruments := self._begin_instruments():
+                instruments.take_any(on_update)
+
+    def note_optimizer(self, optimizer: Any) -> None:
+        with self._guard:
+            if self._instruments:
+                self._instruments.note_optimizer(optimizer)
+
+    def note_value(self, key: str, value: Any) -> None:
+        """It is logged at the step that has just ended, once that step's number is known."""
+        if self._works:
+            self._works.steps.current.values[key] = value
+
+    def expect_steps(self, first: int | None, *, from_logs: bool) -> None:
+        if self._works:
+            self._works.books.aligner.expect(first, from_logs=from_logs)
+
+    @property
+    def is_within_step(self) -> bool:
+        """Whether a model has been called for which no optimizer has stepped yet."""
+        return (
+            self._works is not None
+            and self._works.steps.current.hooked
+            and not self._works.steps.current.stepped
+        )
 
     def note_work(self, flops: float, tokens: float) -> None:
         """A framework says what the step that has just ended has done."""
@@ -115,9 +145,9 @@ class Timers:
             with self._guard:
                 works.timeline.leave(FORWARD)
 
-    def _instrument(self, model: Any, optimizers: list[Any]) -> None:
+    def _begin_instruments(self) -> Instruments | None:
         if (works := self._works) is None:
-            return
+            return None
         from trackmerge.timing.instrument import Instruments  # It imports torch.
 
         works.train_here()
@@ -125,7 +155,7 @@ class Timers:
         if self._instruments is None:
             works.books.adder.is_instrumented = self._context.facts.timed = True
             self._instruments = Instruments(self._context, works)
-        self._instruments.add(model, optimizers)
+        return self._instruments
 
     def _ask_framework(self) -> int | None:
         return self.framework_step() if self.framework_step else None

@@ -42,6 +42,7 @@ _signalled: list[Hooks] = []  # Those of them that were open when a SIGTERM came
 _finalizing: set[int] = set()  # The processes in which our multiprocessing finalizer is registered.
 _watcher: SigtermWatcher | None = None
 _lets_exit_finish = False
+last_exit: Callable[[], SystemExit | None] = lambda: None  # noqa: E731  Under `trackmerge run`, the one that ends it.
 
 
 def outcome_of(error: BaseException | None) -> Outcome:
@@ -58,13 +59,15 @@ def outcome_of(error: BaseException | None) -> Outcome:
 
 def note_crash(context: RankContext) -> None:
     """If an error is ending the job, the rank's last frame tells the hub of it."""
-    if (error := _current_error()) and outcome_of(error) == "failed":
+    error = _current_error()
+    is_bare_exit = error is last_exit() and error is not None and error.__context__ is None
+    if error and outcome_of(error) == "failed" and not is_bare_exit:
         context.report_crash(error)
 
 
 def _current_error() -> BaseException | None:
     """The exception that is being handled, or that has ended the program."""
-    return sys.exc_info()[1] or crash.uncaught()
+    return sys.exc_info()[1] or crash.uncaught() or last_exit()
 
 
 def signalled(tracker: Hooks) -> bool:
@@ -86,7 +89,7 @@ def add(tracker: Hooks) -> None:
     if os.getpid() not in _finalizing and multiprocessing.parent_process():
         # A child of multiprocessing may leave through os._exit, which skips atexit.
         _finalizing.add(os.getpid())
-        multiprocessing.util.Finalize(None, _close_all, args=(False,), exitpriority=100)
+        multiprocessing.util.Finalize(None, close_all, args=(False,), exitpriority=100)
 
 
 def watch_signals() -> None:
@@ -118,7 +121,7 @@ def remove(tracker: Hooks) -> None:
 
 
 def _at_exit() -> None:
-    _close_all(True)
+    close_all(True)
     if isinstance(crash.uncaught(), KeyboardInterrupt):
         # Python notes that it should die of SIGINT, but any `exec` or `eval` erases the note, and importing a
         # module may run one. This writes it again.
@@ -126,7 +129,7 @@ def _at_exit() -> None:
             exec("raise KeyboardInterrupt")
 
 
-def _close_all(at_exit: bool) -> None:
+def close_all(at_exit: bool = False) -> None:
     outcome = outcome_of(_current_error())
     for tracker in list(_open):
         tracker.close(outcome, at_exit)

@@ -10,8 +10,6 @@ import signal
 from collections.abc import Iterator
 from pathlib import Path
 
-_RAY_KILLS_CHILDREN = "RAY_kill_child_processes_on_worker_exit"
-
 
 def hazards() -> Iterator[str]:
     """Nothing can be said at the end, so each is pointed out at the start."""
@@ -20,11 +18,6 @@ def hazards() -> Iterator[str]:
             f"SIGTERM ends {'the batch script' if task == 'slurm_script' else task}, which SLURM started, at once. "
             "So on scancel or a time limit SLURM may kill this job before its last values are sent, and leave them "
             "to `trackmerge sync`. Put `srun` or `exec` before the command."
-        )
-    if "RAY_RAYLET_PID" in os.environ and os.environ.get(_RAY_KILLS_CHILDREN, "1").lower() in ("1", "true"):
-        yield (
-            "when another worker fails, Ray kills this one and the hub with it, which leaves the last values to "
-            f"`trackmerge sync`. Set {_RAY_KILLS_CHILDREN}=0 in the env_vars of your runtime_env."
         )
 
 

@@ -195,11 +195,20 @@ class HubSupervisor:
             logger.warning("trackmerge: %s", hazard)
         with contextlib.closing(HubClient(self.hub.endpoint)) as client:
             while not self._stop.wait(_SUPERVISE_INTERVAL):
-                self.hub.revive()
+                self.hub.revive(self._move)
                 if self._rendezvous:
                     self._rendezvous.repeat(self.hub.endpoint)
                 self._tell(client, 0.5)
                 self._watch_queues(client)
+
+    def _move(self, run: str) -> str:
+        """Makes this attempt the next of an earlier run, while no hub is running. Returns its folder."""
+        own, moved = self._attempt, _new_attempt(self._attempt.parents[1], run)
+        with contextlib.suppress(OSError):
+            self._attempt = own.replace(moved)
+            self.folder = str(moved.parent)
+            shutil.rmtree(own.parent)
+        return str(self._attempt)
 
     def _watch_queues(self, client: HubClient) -> None:
         """Learns which calls the hub has written. If it cannot write them, rank 0 does."""

@@ -24,6 +24,7 @@ from trackmerge.journal.attempt import SUPERSEDED
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Address
 from trackmerge.model.records import Outcome
+from trackmerge.wire.interpreter import STARTED_IN
 
 
 class Packed(NamedTuple):
@@ -141,7 +142,7 @@ class OpenedRuns:
             with contextlib.suppress(OSError):
                 self._note_path.parent.mkdir(parents=True, exist_ok=True)
                 self._note_path.write_bytes(
-                    msgspec.json.encode(_ResumeNote(_agent(), self._runs, str(folder)))
+                    msgspec.json.encode(_ResumeNote(launcher_process(), self._runs, str(folder)))
                 )
 
     def _open(self, given: Any, owned: bool = False) -> Any:
@@ -181,7 +182,7 @@ class OpenedRuns:
         restarted = (
             env.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and env.get("TORCHELASTIC_RUN_ID") != "none"
         )
-        return note if note and (restarted or note.agent == _agent()) else None
+        return note if note and (restarted or note.agent == launcher_process()) else None
 
     def forget(self) -> None:
         """Removes the note, unless restarts are allowed: another rank may still fail, and restart rank 0."""
@@ -192,12 +193,12 @@ class OpenedRuns:
 
 def journal_root(config: Config) -> Path:
     try:
-        return Path(config.dir).absolute()
+        return Path(os.environ.get(STARTED_IN, ""), config.dir).absolute()
     except OSError:  # The working folder has been deleted.
         return Path(tempfile.gettempdir(), f"trackmerge-journals-{os.getuid()}")
 
 
-def _agent() -> str:
+def launcher_process() -> str:
     """The torchrun process above this one. In containers its process id is the same for every job."""
     import psutil
 

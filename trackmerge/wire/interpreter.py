@@ -7,6 +7,7 @@ import glob
 import os
 import sys
 
+STARTED_IN = "_TRACKMERGE_STARTED_IN"  # The variable with the working folder of `trackmerge run`.
 _PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 # The path has another order than here, so it may lead to another copy of trackmerge. This one is loaded by place.
 _PROGRAM = (

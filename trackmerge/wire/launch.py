@@ -11,7 +11,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import msgspec
 import zmq
@@ -23,6 +23,7 @@ from trackmerge.wire import interface, rendezvous, resources
 from trackmerge.wire.interpreter import python_command, working_folder
 from trackmerge.wire.sockets import Endpoint
 
+UNDER_RAY = "RAY_RAYLET_PID"  # The variable that its workers have.
 _STEADY = 15.0  # A hub that has served for this long did not fail to start.
 _MAX_CRASHES = 6
 _MAX_KILLS = 30  # A kill comes from outside, and says little about the next start, unless memory is short.
@@ -37,6 +38,7 @@ class Launch(msgspec.Struct):
     secret: bytes
     descriptor: int
     parent: int
+    may_move: bool = True
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)
@@ -55,6 +57,7 @@ class Life(msgspec.Struct):
     serving_since: float | None = None  # On `time.monotonic`.
     finished: bool = False
     error: str = ""
+    continues: str = ""  # It has exited so that its journal can be moved into this run's folder.
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self) + b"\n"
@@ -128,12 +131,14 @@ class HubProcess:
         self._environment["NUMPY_MADVISE_HUGEPAGE"] = "0"  # Huge pages swell a heap of short-lived arrays.
         self._child = _Child(self._launch, self._environment)
 
-    def revive(self) -> None:
+    def revive(self, move: Callable[[str], str]) -> None:
         """Restarts a hub that has died. One that keeps dying at its start is given up."""
         child = self._child
         if child is None or self.abandoned or (life := child.life()) is None or life.finished:
             return
         cause = life.error or _describe(child.process.returncode)
+        if life.continues and self._launch.may_move:
+            self._launch.folder, self._launch.may_move, self._counted = move(life.continues), False, child
         if child is not self._counted:
             self._counted = child
             # If the cause is unknown, it counts as a kill, of which more are allowed than of crashes.
@@ -163,6 +168,9 @@ class HubProcess:
         try:
             child.process.wait(grace)
         except subprocess.TimeoutExpired:
+            if UNDER_RAY in os.environ:  # The hub is that process's child.
+                with contextlib.suppress(OSError):
+                    os.killpg(child.process.pid, signal.SIGKILL)
             child.process.kill()
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.process.wait(1)

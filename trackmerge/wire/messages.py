@@ -12,6 +12,7 @@ from trackmerge.model.pages import DeliveryStatus, Page
 from trackmerge.model.records import CELL, MAX_KEY_LENGTH, MAX_KEYS_PER_RANK, Key, Outcome
 
 MAX_MESSAGE_BYTES = 32 * 2**20
+_MAX_NAMES = 32
 _MAX_TEXT = 20_000
 _ROOM_FOR_AFFIXES = 32  # As in rate/<key>_per_second.
 
@@ -29,7 +30,7 @@ class Ack(msgspec.Struct, tag=True, omit_defaults=True):
     ended: bool = False
     unstored: int = 0  # So many of the rank's frames, up to this one, wait for the disk. The rank keeps them.
     lacking: int = 0  # The frame was not taken, because this many before it must be sent again first.
-    # The attempt's folder in the journal. It comes with the answer to a rank's first frame.
+    # The attempt's folder in the journal. It comes with each hub's first answer to a rank.
     folder: bytes = b""
 
 
@@ -104,6 +105,9 @@ def decode(data: bytes) -> Frame | Request:
             raise Refused("a number in it is out of range")
         if message.survey and not _is_sound(message.survey):
             raise Refused("its survey is malformed")
+        names = [*message.lineage.claims, *message.lineage.follows] if message.lineage else []
+        if len(names) > _MAX_NAMES or any(len(name) > MAX_KEY_LENGTH for name in names):
+            raise Refused("its lineage is too long")
         for code in (message.code or [], message.survey.code if message.survey else []):
             if len(code) > MAX_FUNCTIONS or not all(map(_is_sound_code, code)):
                 raise Refused("its list of functions is malformed")

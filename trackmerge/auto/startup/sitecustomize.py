@@ -12,10 +12,13 @@ if TYPE_CHECKING:
     from typing import Any
 
 _SAID = "_TRACKMERGE_MISSING_IN"
+_FILES_KEPT = 16
 _STAGES = ("fit", "validate", "test", "predict")
-# For each module: the name to wrap, whether we act before or after the call, and the function in attach.py.
+# For each module: the name to wrap, when we act, and the function in attach.py. That gets the object or the result
+# "before" or "after" the call, or else its "arguments" after it.
 _WATCHED = {
     "torch": [],
+    "torch.serialization": [("load", "arguments", "file_loaded")],
     "torch.distributed.distributed_c10d": [
         ("init_process_group", "before", "group_wanted"),
         ("init_process_group", "after", "group_made"),
@@ -33,6 +36,13 @@ _WATCHED = {
         ("Accelerator." + name, "before", "accelerator") for name in ("prepare", "prepare_model", "log")
     ],
     "wandb.sdk.wandb_init": [("init", "after", "run_opened")],
+    "wandb.sdk.wandb_run": [("Run.log", "arguments", "wandb_logged")],
+    "mlflow.tracking.client": [
+        ("MlflowClient.log_metric", "arguments", "mlflow_logged"),
+        ("MlflowClient.log_batch", "arguments", "mlflow_batch_logged"),
+    ],
+    "ray.train.data_parallel_trainer": [("DataParallelTrainer.__init__", "after", "ray_trainer_made")],
+    "ray.train.v2.api.data_parallel_trainer": [("DataParallelTrainer.__init__", "after", "ray_trainer_made")],
     "mlflow.tracking.fluent": [("start_run", "after", "run_opened")],
 }
 
@@ -41,7 +51,7 @@ class TrackmergeWatcher:
     """Finds no module itself. It lets the other finders do that, and acts once the module has run."""
 
     def __init__(self) -> None:
-        self.runs = {}  # type: dict[type, Any]
+        self._loaded = []  # type: list[Any]
         self._finding = set()  # type: set[str]
         self._attach = None  # type: Any
         self._off = False
@@ -86,19 +96,24 @@ class TrackmergeWatcher:
             result = function(*args, **kwargs)
             if when == "after":
                 self._tell(event, args[0] if is_method else result)
+            elif when == "arguments":
+                self._tell(event, (args, kwargs))
             return result
 
         return watched
 
     def _tell(self, event: str, subject: "Any") -> None:
-        if event == "run_opened" and self._attach is None:
-            self.runs.setdefault(type(subject), subject)  # A program that only opens a run is no rank.
-        elif not self._off:
+        if event == "file_loaded":  # A program that only loads a file is no rank.
+            file = subject[0][0] if subject[0] else subject[1].get("f")
+            path = file if isinstance(file, (str, os.PathLike)) else getattr(file, "name", None)
+            if path is not None:
+                self._loaded[:] = [*self._loaded[-_FILES_KEPT:], path]
+        elif not (self._off or (self._attach is None and _is_ours())):
             try:
                 if self._attach is None:
                     from trackmerge.auto.attach import Attacher
 
-                    self._attach = Attacher(list(self.runs.values()), self._give_up)
+                    self._attach = Attacher(self._loaded, self._give_up)
                 getattr(self._attach, event)(subject)
             except Exception as error:
                 self._give_up(error)
@@ -142,6 +157,11 @@ class _Loader:
             module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         self._watcher.loaded(module)
+
+
+def _is_ours() -> bool:
+    """Our hub and our commands open runs and log too."""
+    return "trackmerge.hub.process" in sys.modules or "trackmerge.cli" in sys.modules
 
 
 def _say(text: str) -> None:

@@ -58,7 +58,11 @@ class WandbBackend(SideRuns, GlobalRun, StockLoggers, DoctorCheck):
         return config.layout
 
     def address_of(self, thing: Any, config: Config) -> Address | None:
-        return None if thing.disabled else address_of(thing, config)
+        if thing.disabled:
+            return None
+        address = address_of(thing, config)
+        address.options["starting_step"] = str(thing.starting_step or 0)
+        return address
 
     def beside(self, own: Any, manifest: Manifest, *, live: bool) -> Companion:
         # Alone it has a service of its own, since the user's run may be on another node.

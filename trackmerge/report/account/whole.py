@@ -143,7 +143,9 @@ def _splits(statuses: list[Status], totals: list[Totals], from_start: list[bool]
         own = split(sums, again, alone=len(ranks) < 2, from_start=whole, **flags)
         splits.insert(0, _with_last_steps(own, status, again))
         # Without logs every attempt counts its steps from 0, and a framework's test counts its batches.
-        if own.span and sums.first_logged and (own.timed or not sums.step_table()[1]["evaluation"].any()):
+        if any(rank.counts_from_zero for rank in ranks):
+            again = []
+        elif own.span and sums.first_logged and (own.timed or not sums.step_table()[1]["evaluation"].any()):
             first = own.span[0] if own.timed else min(own.span[0], sums.first_logged[1])
             again = [*again, (first, own.span[1])]
     return splits
