@@ -45,7 +45,9 @@ def test_models_in_turn_each_have_their_own_steps_and_losses(job):
     run(job, many_models)
     assert curve(job, "backward_loss") == list(enumerate(job.hear("losses")))
     assert summary(job.journal())["steps"] == 200
-    assert len(curve(job, "time/forward_ms")) >= 199
+    assert (
+        len(curve(job, "time/forward_ms")) >= 190
+    )  # A model that was made early is found at its second step.
 
 
 def scaled(_):

@@ -71,7 +71,8 @@ def test_two_starts_on_one_run_are_attempts_on_the_scripts_steps(job, tracker, m
     monkeypatch.chdir(job.folder)
     found = summary("theirs")
     assert (found["attempts"], found["steps"], found["replayed_steps"]) == (2, 50, 10)
-    assert found["seconds"]["downtime"] > 1 and job.warnings() == []
+    assert found["seconds"]["downtime"] > 1
+    assert [line for line in job.warnings() if "is slow" not in line] == []  # Logging to SQLite is.
     for key, rank in (("backward_loss", 0), ("time/step_ms", 1), ("score", int(tracker == "mlflow"))):
         assert steps_of(job, key, rank) == [*range(30), *range(20, 50)], key
     assert '"title":"score"' in (job.journal() / "report.html").read_text()

@@ -212,8 +212,8 @@ class LoopWatcher:
             self._share()
 
     def _saved(self, files: tuple[Any, ...]) -> None:
-        if files and self._running() and self._updates:
-            self._restarts.saved(files[0], self._first_step + self._updates)
+        if files and (adapter := self._running()) and (attempt := adapter.context.attempt) and self._updates:
+            self._restarts.saved(files[0], attempt, self._first_step + self._updates)
 
     def _stepped(self, *_: Any) -> None:
         self._join_alone()

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,11 @@ class Restarts:
     def __init__(self, root: Path) -> None:
         self.first_step: int | None = 0  # None if the optimizer was restored to a step that is not known.
         self._root = root
-        self._start = lineage.OF_A_CHECKPOINT + os.urandom(8).hex()
         self._follows: list[str] = []
 
-    def names(self, group: int, runs: Iterable[str]) -> Lineage:
+    def names(self, group: int, runs: Sequence[str]) -> Lineage:
         """For the process's nth tracker, whose script logs to these runs."""
-        env, claims, follows = os.environ, [self._start, *runs], [*runs]
+        env, claims, follows = os.environ, list(runs), list(runs)
         if job := env.get("TORCHELASTIC_RUN_ID"):
             claims += [agent := f"agent {group} {launcher_process()}", named := f"torchrun {group} {job}"]
             is_restart = job != "none" and env.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
@@ -39,16 +38,17 @@ class Restarts:
             follows += [named] * (env.get("SLURM_RESTART_COUNT", "0") != "0")
         return Lineage(claims, [*follows, *self._follows])
 
-    def saved(self, file: Any, next_step: int) -> None:
+    def saved(self, file: Any, attempt: Path, next_step: int) -> None:
         if name := _fingerprint(file):
-            lineage.leave(self._root, name, lineage.Note(self._start, next_step))
+            lineage.claim(attempt, name, next_step)
 
     def restored(self, optimizer: Any, loaded: Iterable[Any]) -> None:
         """`loaded` has the files that torch has read, the latest first."""
-        notes = (lineage.read(self._root, name) for name in filter(None, map(_fingerprint, loaded)))
-        if note := next(filter(None, notes), None):
-            self.first_step, self._follows = note.step, [note.target]
-        elif not self._follows:
+        for name in filter(None, map(_fingerprint, loaded)):
+            if (step := lineage.step_after(self._root, name)) is not None:
+                self.first_step, self._follows = step, [name]
+                return
+        if not self._follows:
             # Adam and its like count their steps. Reading a count on a GPU would wait for the card.
             counts = (state.get("step") for state in optimizer.state.values() if isinstance(state, dict))
             count = next(
@@ -66,5 +66,5 @@ def _fingerprint(file: Any) -> str:
             with open(path, "rb") as opened:
                 size = opened.seek(0, os.SEEK_END)
                 opened.seek(max(size - _TAIL, 0))
-                return f"checkpoint {size} {hashlib.sha256(opened.read()).hexdigest()}"
+                return f"{lineage.OF_A_CHECKPOINT}{size} {hashlib.sha256(opened.read()).hexdigest()}"
     return ""

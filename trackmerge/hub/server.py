@@ -218,11 +218,9 @@ class Hub:
         if not self.continues and names not in self._lineages:
             self._lineages = [*self._lineages[-_LINEAGES_KEPT:], names]
             may_move = self._may_move and not (self._sinks or self._orphaned) and len(attempts(run)) == 1
-            if may_move and (earlier := lineage.continued(run.parent, names.follows)) not in ("", run.name):
-                self.continues = earlier
-            else:
-                for name in names.claims:
-                    lineage.leave(run.parent, name, lineage.Note(run.name))
+            self.continues = lineage.continued(run.parent, names.follows, apart_from=run.name) * may_move
+            for name in names.claims:
+                lineage.claim(self._attempt.folder, name)
         return bool(self.continues)
 
     def _stand_beside(self, address: Address) -> None:

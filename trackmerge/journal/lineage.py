@@ -1,7 +1,7 @@
 """Finds the run that an unedited job continues.
 
-Such a job's journal is begun before it has opened a tracker's run or loaded a checkpoint. So each start leaves a small
-note for every name that a later start may know it by. They lie in `.lineage`, beside the runs.
+Such a job's journal is begun before it has opened a tracker's run or loaded a checkpoint. So each attempt's folder gets
+a small file for every name that a later start may know it by.
 """
 
 from __future__ import annotations
@@ -12,52 +12,50 @@ import os
 import socket
 from pathlib import Path
 
-import msgspec
-
 from trackmerge.journal import files
 from trackmerge.journal.attempt import attempts
 
-_FOLDER = ".lineage"
-OF_A_CHECKPOINT = "start "  # How the names begin that are found through a checkpoint.
+OF_A_CHECKPOINT = (
+    "checkpoint "  # How such names begin. Their files hold the step that follows the checkpoint.
+)
 
 
-class Note(msgspec.Struct):
-    """What a name leads to: a run's folder, or for a checkpoint the start that saved it, and its next step."""
-
-    target: str
-    step: int = 0
-
-
-def leave(root: Path, name: str, note: Note) -> None:
+def claim(attempt: Path, name: str, step: int = 0) -> None:
     with contextlib.suppress(OSError):
-        (root / _FOLDER).mkdir(parents=True, exist_ok=True)
-        files.replace(_path(root, name), msgspec.json.encode(note))
+        files.replace(attempt / _file(name), str(step).encode())
 
 
-def read(root: Path, name: str) -> Note | None:
-    try:
-        return msgspec.json.decode(_path(root, name).read_bytes(), type=Note)
-    except (OSError, ValueError):
-        return None
+def step_after(root: Path, name: str) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        for path in _claims(root, name):
+            return int(path.read_bytes())
+    return None
 
 
-def continued(root: Path, names: list[str]) -> str:
-    """The folder of the first run that one of these names leads to. A job that still trains has only been forked."""
+def continued(root: Path, names: list[str], *, apart_from: str = "") -> str:
+    """The folder of the first run that has one of these names. A job that still trains has only been forked."""
     for name in names:
-        note = read(root, name)
-        if not (note and note.target == os.path.basename(note.target) and attempts(root / note.target)):
-            continue
-        if not (name.startswith(OF_A_CHECKPOINT) and _trains(root / note.target)):
-            return note.target
+        for run in (path.parents[1] for path in _claims(root, name)):
+            is_fork = name.startswith(OF_A_CHECKPOINT) and _trains(run)
+            if run.name != apart_from and attempts(run) and not is_fork:
+                return run.name
     return ""
 
 
+def _claims(root: Path, name: str) -> list[Path]:
+    """The newest comes first."""
+    with contextlib.suppress(OSError):
+        return sorted(root.glob(f"*/*/{_file(name)}"), key=lambda path: -path.stat().st_mtime)
+    return []
+
+
 def _trains(run: Path) -> bool:
-    latest = attempts(run)[-1]
-    status = latest.status()
-    is_gone = status.host == socket.gethostname() and not os.path.exists(f"/proc/{status.pid}")
-    return latest.running() and not is_gone and all(rank.state != "lost" for rank in status.ranks)
+    for latest in attempts(run)[-1:]:
+        status = latest.status()
+        is_gone = status.host == socket.gethostname() and not os.path.exists(f"/proc/{status.pid}")
+        return latest.running() and not is_gone and all(rank.state != "lost" for rank in status.ranks)
+    return False
 
 
-def _path(root: Path, name: str) -> Path:
-    return root / _FOLDER / hashlib.sha256(name.encode(errors="replace")).hexdigest()[:32]
+def _file(name: str) -> str:
+    return f"name-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:24]}"

@@ -10,6 +10,7 @@ import logging
 import numbers
 from collections import deque
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -40,6 +41,7 @@ class RankContext:
         self.clock = clock or Clock()
         self.activity = Activity(self.clock)
         self.journal_name = ""  # Names the folder of a run that has no id, so that its attempts share one.
+        self.attempt: Path | None = None  # On rank 0, its folder in the journal.
         self.remarks = Remarks()
         self.facts = Facts()
         self.reports = Reports()

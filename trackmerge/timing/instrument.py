@@ -44,7 +44,7 @@ _SAVES = {
 }
 # Making an iterator starts the workers.
 _LOADS = {"torch.utils.data.dataloader": ["DataLoader.__iter__", "_BaseDataLoaderIter.__next__"]}
-_SEARCHED_UPDATES = 2
+_SEARCHED_UPDATES = 3
 _CALLER = 3  # How many frames lie between `_begin_loading` and the line that asks the loader.
 _REFRESH_EARLY, _REFRESH_EVERY = 32, 64  # Updates.
 
@@ -84,6 +84,7 @@ class Instruments:
     def take_any(self, on_update: Callable[[int], None]) -> None:
         """For a script that names no model. Each one is found when it is called, and every optimizer counts."""
         self._on_update, self._optimizers.takes_all = on_update, True
+        self._optimizers.on_newcomer = self._search
         self.passes.adopt = lambda model: self.add(model, [])
         self._patch_what_is_loaded()
         self._search()

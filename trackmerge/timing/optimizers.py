@@ -41,6 +41,7 @@ class Optimizers:
         self._roles: ById[int] = ById()
         self._parameters: dict[int, set[int]] = {}  # Of the latest roles, by id.
         self._numbers = itertools.count(1)
+        self.on_newcomer: Callable[[], None] = lambda: None
         self.takes_all = False  # Any optimizer counts, whatever it steps.
         self._made: ById[int] = ById()  # In which update, where that is known.
         self._steps_seen = 0
@@ -116,7 +117,9 @@ class Optimizers:
                 self._end_of(optimizer)
 
     def _end_of(self, optimizer: Optimizer) -> None:
-        role = self._roles.get(id(optimizer)) or self._assign_role(optimizer)
+        if not (role := self._roles.get(id(optimizer))):
+            role = self._assign_role(optimizer)
+            self.on_newcomer()
         self._end(role, self._made.get(id(optimizer)) == self._steps.updates)
 
     def _before_scaler(self, arguments: tuple[Any, ...]) -> tuple[Optimizer, int] | None:

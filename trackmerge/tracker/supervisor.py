@@ -74,7 +74,8 @@ class HubSupervisor:
         self._addresses = [handle.address for handle in opened.handles]
         folder = _new_attempt(journal_root(self._config), _run_name(opened.handles, context.journal_name))
         opened.leave_note(folder)
-        self._attempt, self.folder = folder, str(folder.parent)
+        self._context, self._attempt, self.folder = context, folder, str(folder.parent)
+        context.attempt = folder
         for number, handle in enumerate(opened.handles):
             if follower := handle.follower:
                 follower.watch(functools.partial(on_finish, handle))
@@ -205,7 +206,7 @@ class HubSupervisor:
         """Makes this attempt the next of an earlier run, while no hub is running. Returns its folder."""
         own, moved = self._attempt, _new_attempt(self._attempt.parents[1], run)
         with contextlib.suppress(OSError):
-            self._attempt = own.replace(moved)
+            self._attempt = self._context.attempt = own.replace(moved)
             self.folder = str(moved.parent)
             shutil.rmtree(own.parent)
         return str(self._attempt)

@@ -12,7 +12,7 @@ from trackmerge.backends.base import UnsafeTail, is_a
 from trackmerge.backends.handle import RunHandle
 from trackmerge.backends.optional import DoctorCheck, Framework, GlobalRun, SideRuns, StockLoggers
 from trackmerge.backends.view import View
-from trackmerge.backends.wandb import private
+from trackmerge.backends.wandb import channel, private
 from trackmerge.backends.wandb.axis_writer import AxisWriter
 from trackmerge.backends.wandb.companion import Companion
 from trackmerge.backends.wandb.definitions import Definition, Definitions
@@ -61,7 +61,8 @@ class WandbBackend(SideRuns, GlobalRun, StockLoggers, DoctorCheck):
         if thing.disabled:
             return None
         address = address_of(thing, config)
-        address.options["starting_step"] = str(thing.starting_step or 0)
+        if thing.resumed and thing.settings.mode != "shared":  # A shared run has no counter.
+            address.options["starting_step"] = str(channel.counter_of(thing))
         return address
 
     def beside(self, own: Any, manifest: Manifest, *, live: bool) -> Companion:
