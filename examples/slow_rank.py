@@ -48,7 +48,8 @@ def train(rank, meeting_place):
         tracker.instrument(model, optimizer)
         history = tracker.target
         for step in range(STEPS):
-            inputs, targets = load_batch(rank)
+            with tracker.timed("data"):  # A DataLoader would need no block.
+                inputs, targets = load_batch(rank)
             loss = nn.functional.mse_loss(model(inputs), targets)
             optimizer.zero_grad()
             loss.backward()

@@ -10,6 +10,8 @@ from tests.support.commands import summary
 from tests.support.findings import findings_in
 from tests.timing import forked, recorded
 
+pytestmark = pytest.mark.simulated
+
 FORMS = [form for form in slow_cards.FORMS if form not in ("DDP(compile(m))", "DDP, accumulation")]
 
 

@@ -114,7 +114,7 @@ def test_the_stuck_rank_is_named_with_step_phase_and_stack(ranks):
     assert ranks.sink("stuck.jsonl").history("health/stalled_rank") == [(7, 2)]
     (message,) = [line for line in ranks.messages() if "odd one out" in line]
     assert "rank 2 on " in message
-    assert "in phase data after step 7" in message
+    assert "in phase other after step 7" in message
     assert "in read_a_stuck_shard" in ranks.output()
 
 

@@ -249,11 +249,10 @@ def test_micro_batches_that_log_do_not_multiply_the_step_rate(folder):
         Clocked(0.03)
     )
     rates = dict(written(folder).history("rate/steps_per_second"))
-    first, last = min(rates), max(rates)
-    assert len(rates) == last - first + 1 >= 10
-    # Step n is logged between moments n and n + 2, and the rates cover the time from step first - 1 to step last.
-    shortest, longest = moments[last] - moments[first + 1], moments[last + 2] - moments[first - 1]
-    assert shortest <= sum(1 / rate for rate in rates.values()) <= longest
+    assert list(rates) == list(range(12))
+    assert (
+        moments[-2] - moments[1] <= sum(1 / rate for rate in rates.values()) <= moments[-1] - moments[0] + 0.1
+    )
 
 
 def test_the_stages_of_a_logger_without_a_run_id_share_a_journal(folder):

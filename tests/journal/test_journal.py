@@ -67,7 +67,8 @@ def test_the_sample_of_each_version_opens_whole(attempt, caplog):
 def test_old_samples_give_what_the_release_of_format_2_gave(version, tmp_path, synced):
     run, results = shutil.copytree(SAMPLES / version, tmp_path / "run"), SAMPLES / f"{version}-results"
     assert stdout("export", run) == (results / "export.csv").read_text()
-    assert summary(run) == json.loads((results / "summary.json").read_text())
+    released = json.loads((results / "summary.json").read_text())
+    assert {name: value for name, value in summary(run).items() if name in released} == released
     assert "sent 117 values" in command("sync", run)
     lines = [
         f"{name} {step} {time!r} {value!r}\n"

@@ -139,7 +139,7 @@ class Recorder:
         """One iteration's phases. With a `count`, they merge by that and are published at `step`."""
         layout = self._layout(tuple(times), lambda: Layout(list(times)))
         place = step if count is None else Counted(count, step)
-        call = Call(time, place, layout, tuple(times.values()), whole=True)
+        call = Call(time or self._wall(), place, layout, tuple(times.values()), whole=True)
         self._queue(call, has_room=self._added - self._taken < self._limit)
 
     def signal(self, signal: Signal) -> None:

@@ -64,6 +64,8 @@ class Adder:
                     self._idle = _MEMORY * self._idle + stretch.host
                 where = None if self._has_unsplit and part is GAP else (part.name, following)
                 self.ledger.add(stretch, OTHER, where, may_compute=True)
+            else:
+                stretch.host = 0.0  # Blocks alone do not tell compute from the rest.
             if phase != OTHER or counts:
                 phases[phase] = phases.get(phase, 0.0) + ms
                 step.host += stretch.host if phase == OTHER else 0.0

@@ -23,6 +23,7 @@ _ARRIVALS_IN_JOB = 2**21
 _FEW_STEPS = 8
 _LEAST_SAMPLES = 3  # For a function to be named.
 _PASSES = ("forward", "backward")
+_AFTER_PASSES = (keys.gap_before("backward"), keys.gap_before("optimizer"))
 
 
 class Lessons:
@@ -91,6 +92,10 @@ class _Surveyed:
             if any(part.phase == "backward" and part.kind != WAIT for part in found):
                 found |= {part for part in parts if part.name == "sync"}  # It ends what backward began.
             found = {part for part in found if not self._is_beside_work(part)}
+            if any(
+                part.name in _PASSES for part in found
+            ):  # A pass's last collective may be awaited after it.
+                found |= {part for part in parts if part.name in _AFTER_PASSES}
         if sends_unseen:  # Any part may hold one, but a loader's, the optimizer's or that of a whole replica.
             own = ("data", "optimizer", *(_PASSES if self._overlaps else ()))
             found |= {part for part in parts if part.phase not in own}

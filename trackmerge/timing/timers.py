@@ -151,6 +151,7 @@ class Timers:
         from trackmerge.timing.instrument import Instruments  # It imports torch.
 
         works.train_here()
+        works.sample()
         self._recorder.listen(self._logged)
         if self._instruments is None:
             works.books.adder.is_instrumented = self._context.facts.timed = True
@@ -181,6 +182,7 @@ class Timers:
             try:
                 if span.name == STEP and works.steps.is_split:
                     works.stacks.namer.note_loop()
+                    works.sample()
                 works.timeline.enter(span, None, span)
             except Exception:
                 with self._guard:

@@ -41,6 +41,9 @@ class Works:
     def train_here(self) -> None:
         """The calling thread is the one that trains."""
         self.timeline.thread = threading.get_ident()
+
+    def sample(self) -> None:
+        """It is known by now what compute is, so the rest can be named."""
         if self._samples:
             with self.guard.minor:
                 self.stacks.start(self.timeline)
