@@ -135,7 +135,9 @@ class Recorder:
         call = Call(self._wall(), step, layout, tuple(read.values()), reader.weight, whole, copies, origin)
         return self._append(call, has_room=has_room)
 
-    def record_times(self, times: dict[Key, float], step: int | None, count: int | None, time: float) -> None:
+    def record_times(
+        self, times: dict[Key, float], step: int | None, count: int | None, time: float | None = None
+    ) -> None:
         """One iteration's phases. With a `count`, they merge by that and are published at `step`."""
         layout = self._layout(tuple(times), lambda: Layout(list(times)))
         place = step if count is None else Counted(count, step)
