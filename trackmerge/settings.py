@@ -12,6 +12,7 @@ import math
 import numbers
 import os
 import re
+import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
@@ -19,7 +20,7 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 from pydantic import BeforeValidator, ByteSize, Field, ValidationError, create_model, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict
 
-from trackmerge.model.config import CHECKS, Accepts, Config, Syntax
+from trackmerge.model.config import CHECKS, SECRETS, Accepts, Config, Syntax
 from trackmerge.model.notices import Once
 
 PREFIX = "TRACKMERGE_"
@@ -33,6 +34,7 @@ _SECONDS = {
     **dict.fromkeys(("w", "week", "weeks"), 7 * 86400.0),
 }
 _OFF = {"off", "none", "no", "false", "never", "disabled"}
+_OF_A_SHELL = {"|", "||", "&&", ">", ">>", "<", "2>&1", ";"}
 _LARGEST = 2**62  # Counts and sizes must fit the 64-bit integers of messages.
 
 
@@ -114,6 +116,33 @@ def _checks(value: object) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names[word] for word in words))
 
 
+def _urls(value: object) -> tuple[str, ...]:
+    """A comma within a URL, as between a mail's recipients, separates nothing."""
+    text = (
+        value
+        if isinstance(value, str)
+        else " ".join(map(str, value))
+        if isinstance(value, list | tuple)
+        else ""
+    )
+    text = text[1:-1] if text.startswith("[") and text.endswith("]") else text
+    words = re.split(r"""[\s,;]*\s[\s,;]*|[,;]+(?=["']?\w+://)""", text.strip(" ,;"))
+    urls = tuple(dict.fromkeys(filter(None, map(_unquoted, words))))
+    if text.lower() in _OFF or value == ():
+        return ()
+    if not urls or not all(re.match(r"[A-Za-z][\w+-]*://", url) for url in urls):
+        raise ValueError
+    return urls
+
+
+def _command(value: object) -> str:
+    text = shlex.join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    if not _OF_A_SHELL.isdisjoint(shlex.split(text, posix=False)):
+        raise ValueError
+    words = shlex.split(text)
+    return "" if text.lower() in _OFF else shlex.join([*map(os.path.expanduser, words[:1]), *words[1:]])
+
+
 def _lower_case(value: object) -> str:
     return str(value).lower()
 
@@ -126,6 +155,8 @@ _PARSERS: dict[Syntax, Callable[[object], object]] = {
     "globs": _globs,
     "checks": _checks,
     "word": _lower_case,
+    "urls": _urls,
+    "command": _command,
 }
 # pydantic parses these itself. `Config` holds them as a plain str and int, which msgspec can encode.
 _PYDANTIC_TYPES: dict[Syntax, type] = {"path": Path, "size": ByteSize}
@@ -140,7 +171,9 @@ def _field(kind: Any, accepts: Accepts, default: object) -> tuple[Any, Any]:
     annotation: Any = Annotated[kind, Field(gt=accepts.gt, ge=accepts.ge, le=most, pattern=accepts.pattern)]
     if accepts.syntax in _PARSERS:
         annotation = Annotated[annotation, BeforeValidator(_PARSERS[accepts.syntax])]
-    return annotation, Field(default, description=accepts.description)
+    return annotation, Field(
+        default, description=accepts.description, repr=accepts.syntax not in ("urls", "command")
+    )
 
 
 def _fields() -> dict[str, Any]:
@@ -234,7 +267,9 @@ def _variable(name: str) -> str:
 
 
 def _error_message(name: str, keywords: dict[str, Any]) -> str:
-    if name in keywords:
+    if name in SECRETS:
+        given = _variable(name)
+    elif name in keywords:
         given = f"{name}={keywords[name]!r} (the keyword for {_variable(name)})"
     else:
         given = f"{_variable(name)}={_variables().get(name)!r}"

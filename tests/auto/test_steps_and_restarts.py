@@ -18,6 +18,7 @@ def train(rank, first=0, last=30, tracker=None, gives_steps=True, checkpoint=Non
     dist = inside.group()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    model.module.register_forward_hook(lambda *_: time.sleep(0.02))
     if checkpoint and os.path.exists(checkpoint):
         saved = torch.load(checkpoint)
         optimizer.load_state_dict(saved["optimizer"])
@@ -34,7 +35,6 @@ def train(rank, first=0, last=30, tracker=None, gives_steps=True, checkpoint=Non
         log = mlflow.log_metrics
     for step in range(first, last):
         model(torch.ones(2)).backward()
-        time.sleep(0.02)
         optimizer.step()
         if log:
             log({"loss": 100.0 - step, "score": step / 2}, **{"step": step} if gives_steps else {})
@@ -98,6 +98,7 @@ def test_two_starts_from_scratch_are_two_runs(job):
 
 def test_a_restart_by_torchrun_is_an_attempt(job):
     script = job.script(train, checkpoint="latest", dies_at=24)
+    job.env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # Otherwise gloo finds the first attempt's addresses.
     launcher = [*torchrun()[:3], "--nproc-per-node=2", "--max-restarts=1", "--rdzv-backend=c10d"]
     job.wait(
         [

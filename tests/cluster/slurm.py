@@ -44,6 +44,7 @@ class Slurm:
 
     def __init__(self, folder, network, tracking="linuxproc"):
         self._folder, self._network, self._tracking = folder, network, tracking
+        self.enter = network.enter  # What runs a command in its network.
         self.env = {"SLURM_CONF": str(folder / "slurm.conf"), "PATH": PATH}
         self.env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}  # No other job shares this network.
 

@@ -8,6 +8,7 @@ from trackmerge.diagnosis.waiting import Surveys
 from trackmerge.diagnosis.work import Windows
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
+from trackmerge.model.findings import latest
 from trackmerge.model.frames import ARRIVAL, Channel, Frame, Heartbeat, Origin, Survey
 from trackmerge.model.records import POINT, SHARE, Points
 
@@ -44,7 +45,7 @@ class Hub:
 
     def lose(self, rank):
         """The loss has been reported already."""
-        self.roster.lose(rank)
+        self.roster.lose(rank, self.now)
         self.roster.take_lost()
 
     def show(self, points):
@@ -54,7 +55,7 @@ class Hub:
         for rank, survey in enumerate(surveys):
             self.surveys.hear(rank, survey, self.now)
         self.steps += (steps := self.surveys.settle(self.now, everything=False))
-        for work in self.windows.add(steps, self.surveys):
+        for work in self.windows.add(steps, self.surveys, lambda step: step.number):
             self.diagnosis.examine(Evidence(self.now, self.now, work=work))
         self.findings += self.diagnosis.take()
 
@@ -63,6 +64,8 @@ class Hub:
         count = len(next(iter(work.values()))[0])
         for end in (*range(16, count, 16), count):
             self.survey(surveys_of(work, range(max(end - 48, 0), end), **options))
+        self.told = [finding for finding in self.findings if finding.is_news]
+        self.findings = [finding for finding in latest(self.findings) if not finding.is_withdrawn]
         return [(finding.kind, *finding.ranks) for finding in self.findings]
 
 

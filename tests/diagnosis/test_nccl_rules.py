@@ -76,7 +76,7 @@ def test_a_card_that_has_started_nothing_is_blamed_only_where_operations_end_in_
 
 def endings(hub, *ranks):
     for rank in ranks:
-        hub.roster.lose(rank)
+        hub.roster.lose(rank, hub.now)
     hub.wait(5)
     return [(finding.kind, *finding.ranks) for finding in hub.findings if finding.kind != "stall"]
 

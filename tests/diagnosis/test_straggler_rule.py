@@ -58,6 +58,47 @@ def test_weak_evidence_names_no_one(levels):
     assert Hub(len(levels)).observe({"forward": work(levels)}) == []
 
 
+def test_a_finding_follows_the_evidence_and_is_told_again_only_when_it_gets_much_worse():
+    timings = {"data": work([5, 5], 200), "forward": work([100, 115], 200)}
+    timings["data"][1, 80:] += 150
+    hub = Hub(2)
+    assert hub.observe(timings) == [("straggler", 1)]
+    (finding,) = hub.findings
+    assert (finding.phase, finding.since_step, finding.until_step) == ("data", 80, None)
+    assert finding.cost == pytest.approx(165 / 273, abs=0.01)
+    assert [each.phase for each in hub.told] == ["forward", "data"]
+
+
+def test_a_rank_that_has_recovered_was_slow():
+    forward = work([100, 100], 400)
+    forward[1, 10:60] += 90
+    hub = Hub(2)
+    hub.observe({"forward": forward})
+    (finding,) = hub.findings
+    assert (finding.since_step, finding.until_step, len(hub.told)) == (10, 59, 1)
+    assert finding.text.startswith("rank 1 was slow from step 10 until step 59")
+
+
+def test_two_slow_ranks_are_both_named_and_the_worse_first():
+    assert Hub(8).observe({"forward": work([100, 100, 140, 100, 100, 190, 100, 100])}) == [
+        ("straggler", 5, 2)
+    ]
+
+
+def test_nothing_lasting_is_said_of_a_moment():
+    forward = work([4, 4], 300)
+    forward[0, 50:100] += 6
+    assert Hub(2).observe({"forward": forward}) == []
+
+
+def test_a_loader_that_has_caught_up_was_the_bottleneck():
+    data = work([150, 150], 200)
+    data[:, 60:] = 1
+    hub = Hub(2)
+    assert hub.observe({"data": data, "forward": work([100, 100], 200)}) == [("input_bound",)]
+    assert 59 <= hub.findings[0].until_step < 85
+
+
 def test_a_rank_that_no_one_waits_for_is_no_straggler():
     assert Hub(4).observe({"forward": work([100, 100, 100, 300])}, meeting=False) == []
 

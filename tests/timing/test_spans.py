@@ -170,3 +170,15 @@ def test_an_optimizer_that_raises_leaves_timing_intact(timed_job):
         models.train_step(model, optimizer, pause)
     assert totals(job.finish())["forward"] == 50
     assert len(steps(job.run())) == 4
+
+
+def test_an_evaluation_before_the_first_step_is_one(timed_job):
+    job = timed_job()
+    model, optimizer, pause = instrumented(job, forward=10)
+    with torch.no_grad():
+        for _ in range(9):
+            model(ONES)
+    for _ in range(4):
+        models.train_step(model, optimizer, pause)
+    found = totals(job.finish())
+    assert (found["evaluation"], found["forward"]) == (90, 40)

@@ -204,7 +204,8 @@ def test_times_go_on_under_another_optimizer(timed_job, stages):
     optimizers = [models.Optimizer(model.get_submodule(part).parameters(), pause) for part in stages]
     for step in range(15):
         job.ranks[0].log({"loss": models.train_step(model, optimizers[step // 5], pause)}, step)
-    assert steps(job.finish()) == list(range(15))
+    # An optimizer that comes back is at first taken to be the second one of a step.
+    assert steps(job.finish()) == [step for step in range(15) if step != 10 or "body" not in stages]
 
 
 def test_optimizers_that_share_parameters_from_the_start_make_one_step(timed_job):

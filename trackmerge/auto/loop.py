@@ -229,6 +229,8 @@ class LoopWatcher:
             return
         self._position *= updates == self._updates
         self._updates, adapter.context.activity.step = updates, self._first_step + updates - 1
+        if self._given is None:
+            adapter.context.activity.on_step(self._first_step + updates - 1)
         self._begin_training(adapter)
         if (loss := self._losses.take()) is not None:
             self._position += 1

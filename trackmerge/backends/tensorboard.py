@@ -73,6 +73,8 @@ class TensorBoardWriter(Writer):
         self._writer.flush()
 
     def announce(self, finding: Finding) -> None:
+        if finding.is_minor and finding.until_step is None:
+            return
         if self._writer is not None:
             self._writer.add_text(f"health/{finding.kind}", finding.text, finding.step, walltime=finding.time)
 

@@ -85,7 +85,7 @@ class Writer:
         return Fault.PASSING if isinstance(error, OSError) else Fault.UNKNOWN
 
     def announce(self, finding: Finding) -> None:
-        """Shows a finding where the tracker has a place for one."""
+        """Shows a finding where the tracker has a place for one. It also gets later versions, of which few are news."""
 
     def end(self, outcome: Outcome) -> None:
         """Ends the runs that trackmerge opened, if that can be done from outside rank 0."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,6 +16,7 @@ import msgspec
 from trackmerge.backends import registry
 from trackmerge.backends.optional import DoctorCheck
 from trackmerge.cli._extras import advice
+from trackmerge.hub import notifier
 from trackmerge.model.config import Config
 from trackmerge.model.records import Row
 from trackmerge.model.redaction import brief
@@ -67,7 +69,7 @@ def reach_hub(config: Config) -> set[int]:
             "quiet": True,
         }
         try:
-            with Tracker(arrivals, msgspec.structs.replace(config, **changes)) as tracker:
+            with Tracker(arrivals, msgspec.structs.replace(config.without_secrets(), **changes)) as tracker:
                 tracker.log({f"doctor/{identity.settled().rank}": 1})
         except ValueError as error:
             raise click.ClickException(str(error).removeprefix("trackmerge: ")) from None
@@ -108,3 +110,24 @@ def trackers() -> Iterator[Verdict]:
             yield Verdict(False, advice(backend.library))
         except Exception as error:
             yield Verdict(False, f"{backend.label} does not answer: {brief(error)}")
+
+
+def notifications(config: Config, *, send: bool) -> Iterator[Verdict]:
+    channels = notifier.channels(config)
+    if send and not channels:
+        yield Verdict(
+            False, "there is nowhere to send a test: set TRACKMERGE_NOTIFY or TRACKMERGE_ON_FINDING"
+        )
+    text = "this is a test by `trackmerge doctor`. Findings will arrive here."
+    message = notifier.Message("test", [], None, text, title="A test", run="trackmerge", hosts=[])
+    for (name, deliver), url in zip(channels.items(), [*config.notify, ""], strict=False):
+        try:
+            if send:
+                deliver(message)
+            elif url:
+                notifier.service(url)
+            elif not shutil.which(shlex.split(config.on_finding)[0]):
+                raise notifier.Undelivered("its program is not found, or is not executable")
+            yield Verdict(True, f"{name} {'has taken a test message' if send else 'is valid'}")
+        except notifier.Undelivered as error:
+            yield Verdict(False, f"{name} does not work, because {error}")

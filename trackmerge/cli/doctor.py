@@ -16,7 +16,7 @@ from trackmerge import settings
 from trackmerge.cli import _checks
 from trackmerge.cli._checks import Verdict
 from trackmerge.cli._journal import configured
-from trackmerge.model.config import Config
+from trackmerge.model.config import SECRETS, Config
 from trackmerge.rank import identity
 
 _JOIN_TIMEOUT = datetime.timedelta(seconds=60)
@@ -33,7 +33,10 @@ class _RankReport(msgspec.Struct):
 
 @click.command()
 @click.option("--gpu", is_flag=True, help="Also try all that needs a real GPU. It takes about a minute.")
-def doctor(gpu: bool) -> None:
+@click.option(
+    "--notify", is_flag=True, help="Send a test message to TRACKMERGE_NOTIFY and TRACKMERGE_ON_FINDING."
+)
+def doctor(gpu: bool, notify: bool) -> None:
     """Check the set-up: ranks, GPUs, the hub, the tracker and the settings.
 
     Run it alone, or on every rank under torchrun, srun or mpirun. It exits with 1 if something would lose data,
@@ -41,12 +44,13 @@ def doctor(gpu: bool) -> None:
     """
     config = configured()
     rank, world_size = _join(config)
-    report = _RankReport(socket.gethostname(), _checks.describe_gpu(rank, config), config)
+    report = _RankReport(socket.gethostname(), _checks.describe_gpu(rank, config), config.without_secrets())
     reports = _share(world_size, report, _JOIN_TIMEOUT.seconds)
     reached = _checks.reach_hub(config)
     verdicts = []
     if rank == 0:
         verdicts = [_checks.journal(config), *_checks.trackers(), _agreement(reports)]
+        verdicts += _checks.notifications(config, send=notify)
         verdicts.append(_checks.hub(reached, world_size))
         _print(reports, reached, verdicts, config)
     passed = all(verdict.ok for verdict in verdicts)
@@ -122,7 +126,9 @@ def _print(reports: list[_RankReport], reached: set[int], verdicts: list[Verdict
         value = getattr(config, name)
         shown = (",".join(value) or "none") if isinstance(value, tuple) else value
         if value is None:
-            shown = "off" if name == "sample_interval" else "automatic"
+            shown = "automatic" if name.startswith("hub_") else "off"
+        elif name in SECRETS:
+            shown = "set" if value else "none"
         click.echo(
             f"  {settings.PREFIX + name.upper():<34}{shown!s:<16} {'default' if source == 'default' else 'environment'}"
         )

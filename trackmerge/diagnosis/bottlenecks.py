@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from trackmerge.diagnosis.rule import Evidence, list_ranks
-from trackmerge.diagnosis.work import Peers, Work, blame_collector, by_function, place_of
+from trackmerge.diagnosis.rule import Evidence
+from trackmerge.diagnosis.work import Peers, Work, blame_collector, by_function, phase_of, place_of
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
 from trackmerge.model.findings import Finding
 from trackmerge.model.notices import Once
 from trackmerge.model.records import Table
+from trackmerge.model.words import list_ranks
 
 _IMBALANCE_SHARE = 0.1  # Of a step.
 _IMBALANCE_MS = 10.0
@@ -97,7 +98,16 @@ def _imbalance_finding(work: Work, peers: Peers, wall: float) -> Finding:
     advice = blame_collector(cost, excess(peers.collecting)) or _IMBALANCE_ADVICE.get(
         part, _IMBALANCE_ADVICE[""]
     )
-    return Finding("imbalance", None, wall, work.step, "The work is uneven", text + advice, cost=share)
+    return Finding(
+        "imbalance",
+        None,
+        wall,
+        work.step,
+        "The work is uneven",
+        text + advice,
+        cost=share,
+        phase=phase_of(part),
+    )
 
 
 class HeavyStage:
@@ -164,7 +174,18 @@ class InputBound:
             "persistent_workers=True, or move the data to a faster disk."
         )
         title = "The job waits for data"
-        return [Finding("input_bound", None, evidence.wall, work.step, title, text, cost=least / step_time)]
+        return [
+            Finding(
+                "input_bound",
+                None,
+                evidence.wall,
+                work.step,
+                title,
+                text,
+                cost=least / step_time,
+                phase="data",
+            )
+        ]
 
 
 class HostBound:
@@ -201,7 +222,18 @@ class HostBound:
             "or do it less often."
         )
         title = f"The job waits for {place.function}"
-        return [Finding("host_bound", None, evidence.wall, work.step, title, text, cost=cost / step_time)]
+        return [
+            Finding(
+                "host_bound",
+                None,
+                evidence.wall,
+                work.step,
+                title,
+                text,
+                cost=cost / step_time,
+                phase="other",
+            )
+        ]
 
 
 class BlindSpot:

@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from trackmerge.diagnosis.rule import list_ranks
 from trackmerge.model.frames import Pending, Queues
+from trackmerge.model.words import list_ranks
 
 _SAME_SIZES = ("all_reduce", "broadcast")  # In others the members' tensors may differ.
 _MAX_DESCRIBED = 4

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import numpy as np
+import signal
 
-from trackmerge.diagnosis.rule import Evidence, list_ranks, name_rank
+from trackmerge.diagnosis.readings import LastReadings
+from trackmerge.diagnosis.rule import Evidence, name_rank
 from trackmerge.merge.roster import Rank, Roster
 from trackmerge.model.config import Config
 from trackmerge.model.findings import Finding
-from trackmerge.model.frames import Crash
-from trackmerge.model.records import RANK_MASK, Points, RankStatus, Table
+from trackmerge.model.frames import Crash, Death
+from trackmerge.model.records import RankStatus
+from trackmerge.model.words import list_ranks
 
 _SETTLING = 2.0  # For an earlier error that is still on its way.
 _WAIT_FOR_CAUSE = 15.0  # A rank may end its connections long before it exits.
@@ -17,12 +19,6 @@ NEAR_TIMEOUT = 0.8  # Of a timeout, since a wait is noticed a little after it ha
 _SETTLING_OF_SILENCE = (
     2.0  # A loss is noticed this soon after the least silence, if the rank was not silent before.
 )
-_MEMORY = {
-    "gpu/memory_allocated_gib": "allocated",
-    "gpu/memory_reserved_gib": "reserved",
-    "gpu/memory_peak_gib": "at the peak",
-    "gpu/memory_used_gib": "in use on the card",
-}
 
 
 class Crashes:
@@ -37,12 +33,11 @@ class Crashes:
         self._known: set[int] = set()  # The ranks whose errors are new or reported.
         self._since = 0.0
         self._cause = ""  # Names the first failure, once that has been reported.
-        self._memory: dict[str, Table] = {}
+        self._memory = LastReadings(len(roster.ranks))
 
     def examine(self, evidence: Evidence) -> list[Finding]:
-        if evidence.points is not None:
-            self._note_memory(evidence.points)
-        if not evidence.is_turn:
+        self._memory.observe(evidence.points)
+        if not evidence.is_turn or self._roster.is_ending:
             return []
         for number, crash in self._roster.crashes.items():
             if number not in self._known:
@@ -81,7 +76,7 @@ class Crashes:
             )
         else:
             self._cause = f"the error on rank {rank}"
-        if crash.out_of_memory and (memory := self._describe_memory(rank)):
+        if crash.out_of_memory and (memory := self._memory.describe(self._roster.ranks[rank].status)):
             sentences.append(memory)
         text = "\n".join(filter(None, [*sentences, *self._others(others), crash.traceback]))
         if crash.in_communication:
@@ -101,25 +96,6 @@ class Crashes:
             )
         return sentences
 
-    def _note_memory(self, points: Points) -> None:
-        wanted = [number for number, key in enumerate(points.keys) if key.sampled and key.name in _MEMORY]
-        if not wanted or not len(points.shares):
-            return
-        bounds = points.bounds()
-        for index in np.flatnonzero(np.isin(points.table["key"], wanted)).tolist():
-            name = points.keys[points.table["key"][index]].name
-            shares = points.shares[bounds[index] : bounds[index + 1]]
-            latest = self._memory.setdefault(name, np.full(len(self._roster.ranks), np.nan))
-            latest[shares["member"] & RANK_MASK] = shares["value"]
-
-    def _describe_memory(self, rank: int) -> str:
-        readings = [
-            f"{self._memory[name][rank]:,.1f} GiB {words}"
-            for name, words in _MEMORY.items()
-            if name in self._memory and np.isfinite(self._memory[name][rank])
-        ]
-        return f"Its last memory readings: {', '.join(readings)}." if readings else ""
-
 
 class LostRanks:
     """Names a rank whose process ended without closing, or that was still at work when the run ended.
@@ -132,22 +108,31 @@ class LostRanks:
     def __init__(self, roster: Roster, config: Config) -> None:
         self._roster, self._stall_timeout = roster, config.stall_timeout
         self._tells_crashes = "crash" not in config.disabled_checks
-        self._has_lost = False
+        self._has_lost, self._memory = False, LastReadings(len(roster.ranks))
         self._followers: list[int] = []  # Those that are still to be told of, in one finding.
         self._cause = ""
         self._since = 0.0
 
     def examine(self, evidence: Evidence) -> list[Finding]:
+        self._memory.observe(evidence.points)
+        if not evidence.is_turn or (self._roster.awaits_witness(evidence.now) and not evidence.closing):
+            return []
         findings = []
-        for status in self._roster.take_lost():
-            if status.rank in self._roster.crashes and self._tells_crashes:
+        lost = [self._roster.ranks[status.rank] for status in self._roster.take_lost()]
+        for status in (
+            rank.status for rank in sorted(lost, key=lambda rank: not (rank.death and rank.death.is_fault))
+        ):
+            if self._roster.is_ending or (status.rank in self._roster.crashes and self._tells_crashes):
                 continue
             if cause := self._earlier_cause(self._roster.ranks[status.rank], evidence.now):
                 self._cause, self._since = self._cause or cause, evidence.now
                 self._followers.append(status.rank)
             else:
                 self._has_lost = True
-                findings.append(_loss_finding(status, evidence.wall))
+                death = self._roster.ranks[status.rank].death
+                findings.append(
+                    _loss_finding(status, death or Death(), self._memory.describe(status), evidence.wall)
+                )
         if self._followers and (evidence.closing or evidence.now - self._since >= _SETTLING):
             ranks, self._followers = list_ranks(sorted(self._followers)), []
             text = f"{ranks} ended without closing, after {self._cause}. That is no sign of a fault there."
@@ -174,7 +159,7 @@ class LostRanks:
         )
 
 
-def _loss_finding(status: RankStatus, wall: float) -> Finding:
+def _loss_finding(status: RankStatus, death: Death, memory: str, wall: float) -> Finding:
     where = "before its first step" if status.step is None else f"after step {status.step}"
     if status.state == "cut off":
         text = (
@@ -183,8 +168,15 @@ def _loss_finding(status: RankStatus, wall: float) -> Finding:
             "close."
         )
         return Finding("cut_off", status.rank, wall, status.step, f"Rank {status.rank} was cut off", text)
-    text = (
-        f"rank {status.rank} on {status.host} was lost {where}: its process ended without closing. "
-        "Merging goes on without it."
-    )
-    return Finding("lost", status.rank, wall, status.step, f"Rank {status.rank} was lost", text)
+    if death.for_memory:
+        how = "the kernel killed it for lack of memory"
+    elif death.signal in signal.valid_signals() and death.signal < signal.SIGRTMIN:
+        name = signal.Signals(death.signal).name
+        how = f"its process ended without closing, by {name} ({signal.strsignal(death.signal)})"
+    else:
+        how = "its process ended without closing" + (
+            f", with exit code {death.exit_code}" if death.exit_code else ""
+        )
+    lines = [f"rank {status.rank} on {status.host} was lost {where}: {how}. {memory}".rstrip()]
+    lines += ["It was at:", death.stack] if death.stack else []
+    return Finding("lost", status.rank, wall, status.step, f"Rank {status.rank} was lost", "\n".join(lines))

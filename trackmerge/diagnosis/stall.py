@@ -11,7 +11,7 @@ then blocks with Python's lock in hand. So there the ranks that can still be hea
 from __future__ import annotations
 
 import math
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,17 +19,14 @@ import numpy as np
 
 from trackmerge.diagnosis.deadlock import Deadlock, analyse
 from trackmerge.diagnosis.failures import NEAR_TIMEOUT
-from trackmerge.diagnosis.rule import Evidence, list_ranks, name_rank
+from trackmerge.diagnosis.progress import Progress
+from trackmerge.diagnosis.rule import Evidence, name_rank
 from trackmerge.merge.roster import Rank, Roster
 from trackmerge.model.config import Config
 from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Queues
 from trackmerge.model.records import Points
-
-# A gap stays "recent" for this long, or for so many times its own length.
-_GAP_MEMORY, _GAP_MEMORY_FACTOR = 600.0, 50
-_JITTER = 0.25  # A frame's time on the way makes one moment of progress look like several.
-
+from trackmerge.model.words import list_ranks
 
 _GAP_FACTOR = 3
 _PAUSE_FACTOR = 2
@@ -38,47 +35,6 @@ _CHECK_INTERVAL = 0.5
 _MAX_STACKS = 2
 _LASTING = 10  # Frames that show progress.
 _TIMING_HINT = "If a card is stuck in a kernel, run with TORCH_NCCL_ENABLE_TIMING=1 to"
-
-
-class Progress:
-    """Follows when the job last made progress, and how long it has recently gone without.
-
-    Progress is a log, a call of the model, a timed block, or bytes moved, on any rank. So is joining the job.
-    """
-
-    def __init__(self, roster: Roster) -> None:
-        self.latest = -math.inf
-        self.begun = False  # Some rank has logged or timed something.
-        self._roster = roster
-        self._joined = 0
-        self._gaps: deque[tuple[float, float]] = deque()  # Length and end; each is longer than the next.
-
-    @property
-    def longest_gap(self) -> float:
-        return self._gaps[0][0] if self._gaps else 0.0
-
-    def follow(self, now: float) -> float | None:
-        """If there has been progress since the last call, returns how long the job had gone without."""
-        latest, joined, begun = -math.inf, 0, self.begun
-        for rank in self._roster.ranks:
-            beat, joined = rank.heartbeat, joined + bool(rank.origin)
-            if beat.idle is not None:
-                latest, self.begun = max(latest, rank.heard - beat.idle), True
-            if beat.since_io is not None:
-                latest = max(latest, rank.heard - beat.since_io)
-        if joined > self._joined and not self.begun:
-            latest, self._joined = now, joined
-        if latest <= self.latest + _JITTER:
-            return None
-        gap, gaps, self.latest = latest - self.latest, self._gaps, latest
-        if begun and gap < math.inf:
-            while gaps and gaps[-1][0] <= gap:
-                gaps.pop()
-            gaps.append((gap, latest))
-        # Gaps age by progress, so that none is forgotten while the next one is under way.
-        while gaps and latest - gaps[0][1] > max(_GAP_MEMORY, _GAP_MEMORY_FACTOR * gaps[0][0]):
-            gaps.popleft()
-        return gap
 
 
 class _Snapshot(NamedTuple):
@@ -101,7 +57,11 @@ class Stalls:
     """Reports a stall once, while the job is still stuck. It names only ranks that others are seen to wait for."""
 
     def __init__(self, roster: Roster, config: Config) -> None:
-        self._roster, self._timeout = roster, config.stall_timeout
+        self._roster, self._timeout = roster, config.stall_patience
+        self._may_end = bool(
+            config.exit_on_stall
+        )  # Then a lone rank's stall is one too, and so is any repeat.
+        self._busy = -math.inf  # When a rank was last seen to run without making progress.
         self._progress = Progress(roster)
         self._timed_step: int | None = None  # For a job that is timed, but logs nothing.
         self._snapshots: dict[int, _Snapshot] = {}
@@ -126,6 +86,8 @@ class Stalls:
             self._stirring = None
             text = f"the stall is over: the job made progress again after {stirring.gap:,.0f} s."
             return [Finding("resumed", None, evidence.wall, self._last_step, "The stall is over", text)]
+        if self._may_end:
+            self._time_stall(evidence.now)
         if evidence.closing or self._blamed or evidence.now - self._checked < _CHECK_INTERVAL:
             return []
         self._checked = evidence.now
@@ -135,9 +97,22 @@ class Stalls:
         self._stalled_at, self._stirring = self._last_step, None
         return [finding]
 
+    def _time_stall(self, now: float) -> None:
+        """Ranks may also hang on one that has gone, whose finding then stands for that of the stall."""
+        roster = self._roster
+        if any(rank.heartbeat.busy and now - rank.heard < roster.least_silence for rank in roster.ranks):
+            self._busy = now
+        has_failed = bool(roster.crashes) or any(rank.status.state == "lost" for rank in roster.ranks)
+        is_found = self._reported or (has_failed and self._progress.begun)
+        roster.stalled_for = now - max(self._progress.latest, self._busy) if is_found else 0.0
+
     def _goes_on(self, stirring: _Stirring, *, has_moved: bool) -> bool:
         """Ranks that are being killed also leave their phases, log and write. So it takes a new step, or more."""
-        if self._roster.crashes or any(rank.status.state == "lost" for rank in self._roster.ranks):
+        if (
+            self._roster.is_ending
+            or self._roster.crashes
+            or any(rank.status.state == "lost" for rank in self._roster.ranks)
+        ):
             return False
         stirring.moves += has_moved
         return self._last_step != stirring.step or stirring.moves >= _LASTING
@@ -155,7 +130,7 @@ class Stalls:
         roster, quiet = self._roster, now - self._progress.latest
         before_abort = self._time_before_abort(now) if roster.on_nccl and quiet > 1 else math.inf
         patience = min(max(self._timeout, _GAP_FACTOR * self._progress.longest_gap), before_abort)
-        if not patience / 2 <= quiet < math.inf or len(roster.ranks) < 2:
+        if not patience / 2 <= quiet < math.inf or (len(roster.ranks) < 2 and not self._may_end):
             return None
         live = [rank for rank in roster.ranks if rank.status.state in ("live", "silent") and rank.origin]
         silent = [rank for rank in live if now - rank.heard > roster.least_silence]
@@ -185,7 +160,7 @@ class Stalls:
         if suspects:
             return self._awaited(suspects, heard, lead, deadlock, wall)
         first, self._undecided = not self._undecided, True
-        worth_saying = first and (len(live) > 1 or deadlock.lines)
+        worth_saying = first and (len(live) > 1 or deadlock.lines or self._may_end)
         if roster.on_nccl and deadlock.all_wait and not any(own.timed for own in queues.values()):
             can_name = not (silent or any(own.exchanging for own in queues.values()))
             gain = (
@@ -209,7 +184,7 @@ class Stalls:
     def _is_certain(self, heard: list[Rank], silent: list[Rank], now: float, patience: float) -> bool:
         """Each rank has said that it is still stuck, or has long been silent, and no failure explains the stop."""
         roster, latest = self._roster, self._progress.latest
-        if not (heard or (silent and roster.on_nccl)):
+        if not (heard or (silent and (roster.on_nccl or self._may_end))):
             return False  # The whole job is suspended.
         if min((rank.heard for rank in heard), default=now) - latest < patience:
             return False
@@ -275,7 +250,7 @@ class Stalls:
 
     def _alike(self, heard: list[Rank], lead: str, deadlock: Deadlock, wall: float) -> Finding | None:
         stacks = Counter(self._snapshot(rank).stack for rank in heard)
-        if frozenset(stacks) in self._reported_stacks:
+        if frozenset(stacks) in self._reported_stacks and not self._may_end:
             return None
         self._reported_stacks.add(frozenset(stacks))
         caveat = "" if deadlock.lines else " If this is a long evaluation or checkpoint, all is well."
@@ -307,5 +282,12 @@ class Stalls:
         first, *others = (rank.status.rank for rank in ranks)
         step = self._last_step if ranks[0].heartbeat.step is None else ranks[0].heartbeat.step
         return Finding(
-            "stall", first, wall, step, f"Rank {first} has stalled", "\n".join(lines), tuple(others)
+            "stall",
+            first,
+            wall,
+            step,
+            f"Rank {first} has stalled",
+            "\n".join(lines),
+            tuple(others),
+            phase=ranks[0].heartbeat.phase or None,
         )

@@ -1,106 +1,152 @@
-"""Names the rank that holds its peers up, step after step.
+"""Names the ranks that hold their peers up, step after step, and says when they no longer do.
 
 Whole steps say nothing, because ranks that wait for each other all take equally long. So it compares their work.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
-from trackmerge.diagnosis.rule import Evidence, list_ranks
-from trackmerge.diagnosis.work import Peers, blame_collector, by_function, place_of
+from trackmerge.diagnosis.rule import Evidence
+from trackmerge.diagnosis.throttling import Throttling
+from trackmerge.diagnosis.work import Peers, Work, blame_collector, by_function, phase_of, place_of
 from trackmerge.merge.roster import Roster
 from trackmerge.model.config import Config
 from trackmerge.model.findings import Finding
-from trackmerge.model.records import RANK_MASK, Points, Table
+from trackmerge.model.records import Table
+from trackmerge.model.words import list_ranks
 
 _LEAST_SHARE = 0.08  # Of a step.
 _LEAST_MS = 2.0
 _LATE_STEPS = 0.8
 _COMPARED = 16  # So many peers show what is usual for a function.
-
-_THROTTLE_REASONS = {
-    "gpu/throttled_thermal": "heat",
-    "gpu/throttled_power": "its power limit",
-    "gpu/throttled_hardware": "a hardware slowdown",
-}
-_CLOCK = "gpu/sm_clock_mhz"
-_SAMPLES_KEPT = 10
-_THROTTLED_SHARE = 0.3
-_SLOW_CLOCK = 0.95
+# What a rank must have cost the job in all, in milliseconds, to be named, and to stay named once it has recovered.
+_WORTH_SAYING, _WORTH_KEEPING = 250.0, 600.0
+_JUMP = 1.5  # If the cost grows by this factor, the finding is of the new level.
+_RECOVERED_STEPS = 12
 
 
 class _Verdict(NamedTuple):
     """Ranks are columns of the peers' tables, and times are milliseconds a step."""
 
-    suspect: int
+    slow: list[int]  # The costliest comes first.
+    usual: Table  # Marks the others.
     cost: float
     step_time: float
-    slow: list[int]  # Others that are slower than the rest too.
+
+
+@dataclass
+class _Spell:
+    """The steps in which some ranks are slow."""
+
+    finding: Finding
+    cost: float
+    total: float  # The milliseconds that it has cost so far.
+    counted: int  # The number of the last step in that total.
+    last_late: int
+    is_told: bool = False
 
 
 class Stragglers:
-    """Names a rank that is persistently slower than its peers, and each such rank once."""
+    """A rank that is slow again later continues its finding."""
 
     def __init__(self, roster: Roster, config: Config) -> None:
         self._roster = roster
         self._throttling = Throttling()
-        self._mentioned: set[int] = set()
+        self._spells: dict[tuple[object, ...], _Spell] = {}  # By the group of peers.
 
     def examine(self, evidence: Evidence) -> list[Finding]:
         if evidence.points is not None and len(evidence.points.shares):
             self._throttling.observe(evidence.points)
-        if evidence.work is None:
+        if (work := evidence.work) is None:
             return []
         findings = []
-        for peers in evidence.work.groups:
+        for peers in work.groups:
+            group = peers.stage, self._roster.ranks[peers.ranks[0]].heartbeat.model
             verdict = _judge(peers) if len(peers.ranks) > 1 else None
-            if verdict and (rank := peers.ranks[verdict.suspect]) not in self._mentioned:
-                others = tuple(peers.ranks[column] for column in verdict.slow)
-                self._mentioned.update((rank, *others))
-                words = f"Rank {rank} is slow", self._explain(peers, verdict)
-                cost = verdict.cost / verdict.step_time
-                findings.append(
-                    Finding("straggler", rank, evidence.wall, evidence.work.step, *words, others, cost)
+            if (spell := self._spells.get(group)) and _is_over(spell, work, peers, verdict):
+                del self._spells[group]
+                findings += [self._ended(spell)] * spell.is_told
+            if verdict:
+                spell = self._spells[group] = self._follow(
+                    self._spells.get(group), work, peers, verdict, evidence.wall
                 )
+                spell.is_told |= spell.total >= _WORTH_SAYING
+                findings += [spell.finding] * spell.is_told
         return findings
 
-    def _explain(self, peers: Peers, verdict: _Verdict) -> str:
-        suspect, cost = verdict.suspect, verdict.cost
+    def _follow(
+        self, spell: _Spell | None, work: Work, peers: Peers, verdict: _Verdict, wall: float
+    ) -> _Spell:
+        excess, ranks = (
+            _excess(peers.work, verdict.slow[0], verdict.usual),
+            [peers.ranks[n] for n in verdict.slow],
+        )
+        since = spell.finding.since_step if spell else None
+        if spell is None or verdict.cost >= _JUMP * spell.cost:
+            since = work.steps[_first_of_level(excess, (verdict.cost + (spell.cost if spell else 0.0)) / 2)]
+        part, text = self._explain(peers, verdict, since)
+        title = f"{list_ranks(ranks).capitalize()} {'are' if ranks[1:] else 'is'} slow"
+        first = spell.finding if spell else None
+        finding = Finding(
+            "straggler",
+            ranks[0],
+            first.time if first else wall,
+            work.step,
+            title,
+            text,
+            tuple(ranks[1:]),
+            verdict.cost / verdict.step_time,
+            phase_of(part),
+            since,
+            subject=first.subject if first else f"straggler {ranks[0]}",
+        )
+        spell = spell or _Spell(finding, verdict.cost, 0.0, -1, work.steps[-1])
+        spell.total += verdict.cost * sum(number > spell.counted for number in work.numbers)
+        spell.finding, spell.cost, spell.counted = finding, verdict.cost, work.numbers[-1]
+        spell.last_late = work.steps[int(np.flatnonzero(excess > verdict.cost / 2)[-1])]
+        return spell
+
+    def _ended(self, spell: _Spell) -> Finding:
+        finding, until = spell.finding, spell.last_late
+        who = list_ranks(finding.ranks)
+        was = f"{who} {'were' if finding.others else 'was'} slow from step {finding.since_step} until step {until}"
+        where = f", most of all in {finding.phase}" if finding.phase else ""
+        text = f"{was}{where}. That cost the job {spell.cost:,.0f} ms a step ({finding.cost:.0%}) then, and is over."
+        is_nothing = spell.total < _WORTH_KEEPING
+        return replace(finding, title=was.capitalize(), text=text, until_step=until, is_withdrawn=is_nothing)
+
+    def _explain(self, peers: Peers, verdict: _Verdict, since: int | None) -> tuple[str, str]:
+        """The part of the step that is most to blame, if any is, and the text."""
+        suspect, usual, cost = verdict.slow[0], verdict.usual, verdict.cost
         status = self._roster.ranks[peers.ranks[suspect]].status
-        extras = {name: float(np.median(_excess(times, suspect))) for name, times in peers.parts.items()}
+        extras = {
+            name: float(np.median(_excess(times, suspect, usual))) for name, times in peers.parts.items()
+        }
         part = max(extras, key=extras.__getitem__)
         what, times, extra = place_of(part), peers.parts[part], extras[part]
         if extra < cost / 3:
-            what, times, extra = "own work", peers.work, cost
+            part, what, times, extra = "", "own work", peers.work, cost
         own = float(np.median(times[:, suspect]))
         sentences = [
             f"rank {status.rank} on {status.host}{f' ({status.gpu})' if status.gpu else ''} is slow: its {what} "
-            f"takes {own:,.0f} ms a step, against {max(own - extra, 0):,.0f} ms on the other ranks, over "
-            f"{len(times)} recent steps.",
+            f"takes {own:,.0f} ms a step, against {max(own - extra, 0):,.0f} ms on the other ranks, since step "
+            f"{since}.",
             f"That costs the job {cost:,.0f} ms of each {verdict.step_time:,.0f} ms step "
             f"({cost / verdict.step_time:.0%}).",
-            _blame_function(peers, suspect, cost),
-            blame_collector(cost, float(np.median(_excess(peers.collecting, suspect)))),
+            _blame_function(peers, verdict),
+            blame_collector(cost, float(np.median(_excess(peers.collecting, suspect, usual)))),
             self._throttling.describe(status.rank, peers.ranks),
         ]
-        if verdict.slow:
-            sentences.append(f"Also unlike the rest: {list_ranks([peers.ranks[n] for n in verdict.slow])}.")
-        return " ".join(filter(None, sentences))
-
-
-def _blame_function(peers: Peers, suspect: int, cost: float) -> str:
-    """A sentence, if one function makes up a third of the cost."""
-    others = [by_function(code) for column, code in enumerate(peers.code[:_COMPARED]) if column != suspect]
-    extras = {
-        place: own - float(np.median([other.get(place, 0.0) for other in others]))
-        for place, own in by_function(peers.code[suspect]).items()
-    }
-    place = max(extras, key=extras.__getitem__, default=None)
-    return f"The extra time is in {place}." if place and extras[place] >= cost / 3 else ""
+        if others := verdict.slow[1:]:
+            most = float(np.median(_excess(peers.work, others[0], usual)))
+            also = list_ranks([peers.ranks[column] for column in others])
+            sentences.append(f"Also slow, by {'up to ' * (len(others) > 1)}{most:,.0f} ms: {also}.")
+        return part, " ".join(filter(None, sentences))
 
 
 def _judge(peers: Peers) -> _Verdict | None:
@@ -108,63 +154,57 @@ def _judge(peers: Peers) -> _Verdict | None:
     suspect = int(levels.argmax())
     step_time = float(np.median(peers.length[:, suspect]))
     least = max(_LEAST_SHARE * step_time, _LEAST_MS)
-    excess = _excess(peers.work, suspect)
+    beyond = levels - np.median(np.delete(levels, suspect))
+    usual = beyond < least
+    if usual[suspect] or (2 * usual.sum() <= len(levels) and len(levels) > 2):
+        return None
+    excess = _excess(peers.work, suspect, usual)
     cost = float(np.median(excess))
     late = excess > max(cost / 4, least / 2)
     if cost < least or late.mean() < _LATE_STEPS or late[-3:].sum() < 2:
         return None
     # Where nobody waits for it, a rank with more work holds no one up.
-    if -np.median(_excess(peers.length - peers.work, suspect)) < cost / 2:
+    if -np.median(_excess(peers.length - peers.work, suspect, usual)) < cost / 2:
         return None
-    beyond = levels - np.median(np.delete(levels, suspect))
-    beyond[suspect] = 0
-    unlike = np.abs(beyond) >= max(cost / 4, least)
-    if unlike.sum() > (len(levels) - 1) // 8:
+    # The rest must agree, or there is no telling what is usual.
+    if np.count_nonzero(beyond <= -max(cost / 4, least)) > (len(levels) - 1) // 8:
         return None
-    return _Verdict(suspect, cost, step_time, np.flatnonzero(unlike & (beyond > 0)).tolist())
+    typical = np.median(peers.work[:, usual], axis=1, keepdims=True)
+    is_slow = ~usual & ((peers.work - typical > least / 2).mean(axis=0) >= _LATE_STEPS)
+    others = [column for column in np.argsort(-levels).tolist() if is_slow[column] and column != suspect]
+    return _Verdict([suspect, *others], usual, cost, step_time)
 
 
-def _excess(times: Table, suspect: int) -> Table:
-    """For each step, how far the suspect is above the median of the others."""
-    excess: Table = times[:, suspect] - np.median(np.delete(times, suspect, axis=1), axis=1)
+def _is_over(spell: _Spell, work: Work, peers: Peers, verdict: _Verdict | None) -> bool:
+    """It also notes the last step in which the spell's rank was late."""
+    if verdict and not {peers.ranks[column] for column in verdict.slow}.isdisjoint(spell.finding.ranks):
+        return False
+    if spell.finding.rank not in peers.ranks or len(peers.ranks) < 2:
+        return False
+    usual = ~np.isin(peers.ranks, spell.finding.ranks)
+    late = _excess(peers.work, peers.ranks.index(spell.finding.rank), usual) > spell.cost / 2
+    for index in np.flatnonzero(late[1:] & late[:-1])[-1:].tolist():  # A single late step is noise.
+        spell.last_late = max(spell.last_late, work.steps[index + 1])
+    return verdict is not None or bool(late[-_RECOVERED_STEPS:].mean() <= 1 - _LATE_STEPS)
+
+
+def _first_of_level(excess: Table, threshold: float) -> int:
+    """Where the steps change from being mostly below the threshold to being mostly above it."""
+    return int(np.argmin(np.append(0, np.cumsum(np.where(excess > threshold, 1, -1)))[:-1]))
+
+
+def _excess(times: Table, suspect: int, usual: Table) -> Table:
+    """For each step, how far the suspect is above the median of the usual ranks."""
+    excess: Table = times[:, suspect] - np.median(times[:, usual], axis=1)
     return excess
 
 
-class Throttling:
-    """Keeps the latest GPU samples that can explain why a rank is slow, for the text of a straggler's finding."""
-
-    def __init__(self) -> None:
-        self._recent: dict[str, deque[Table]] = defaultdict(lambda: deque(maxlen=_SAMPLES_KEPT))
-
-    def observe(self, points: Points) -> None:
-        wanted = np.array([key.sampled and key.name in (*_THROTTLE_REASONS, _CLOCK) for key in points.keys])
-        indices = np.flatnonzero(wanted[points.table["key"]]).tolist()
-        bounds = points.bounds() if indices else []
-        for index in indices:
-            name = points.keys[points.table["key"][index]].name
-            self._recent[name].append(points.shares[bounds[index] : bounds[index + 1]].copy())
-
-    def describe(self, rank: int, peers: list[int]) -> str:
-        """A sentence or two, or nothing if the rank's GPU is not known to be held back more than its peers'."""
-        flags = {reason: self._readings(name, rank, peers) for name, reason in _THROTTLE_REASONS.items()}
-        reasons = [
-            reason
-            for reason, (own, others) in flags.items()
-            if len(own) and len(others) and own.mean() - others.mean() >= _THROTTLED_SHARE
-        ]
-        sentences = [f"Its GPU is throttled by {' and '.join(reasons)}."] if reasons else []
-        own, others = self._readings(_CLOCK, rank, peers)
-        if len(own) and len(others) and np.median(own) < _SLOW_CLOCK * np.median(others):
-            sentences.append(
-                f"Its GPU runs at {np.median(own):,.0f} MHz, the others at {np.median(others):,.0f}."
-            )
-        return " ".join(sentences)
-
-    def _readings(self, name: str, rank: int, peers: list[int]) -> tuple[Table, Table]:
-        """The rank's own, and those of its peers."""
-        if not self._recent[name]:
-            return np.empty(0), np.empty(0)
-        shares = np.concatenate(self._recent[name])
-        shares = shares[np.isin(shares["member"] & RANK_MASK, peers)]
-        own = shares["member"] & RANK_MASK == rank
-        return shares["value"][own], shares["value"][~own]
+def _blame_function(peers: Peers, verdict: _Verdict) -> str:
+    """A sentence, if one function makes up a third of the cost."""
+    others = [by_function(peers.code[column]) for column in np.flatnonzero(verdict.usual)[:_COMPARED]]
+    extras = {
+        place: own - float(np.median([other.get(place, 0.0) for other in others]))
+        for place, own in by_function(peers.code[verdict.slow[0]]).items()
+    }
+    place = max(extras, key=extras.__getitem__, default=None)
+    return f"The extra time is in {place}." if place and extras[place] >= verdict.cost / 3 else ""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +41,8 @@ class Work(NamedTuple):
 
     groups: list[Peers]
     step: int
+    numbers: list[int]  # Of the window's steps, as the ranks count them.
+    steps: list[int]  # And as the user does.
 
     @property
     def step_time(self) -> float:
@@ -54,7 +56,7 @@ class Windows:
         self._roster = roster
         self._steps: deque[Step] = deque(maxlen=WINDOW)
 
-    def add(self, steps: list[Step], surveys: Surveys) -> Iterator[Work]:
+    def add(self, steps: list[Step], surveys: Surveys, label: Callable[[Step], int]) -> Iterator[Work]:
         for index, step in enumerate(steps):
             if step.number >= WARM_UP:
                 self._steps.append(step)
@@ -62,7 +64,8 @@ class Windows:
             enough = len(self._steps) >= (WINDOW if behind else _LEAST_WINDOW)
             if enough and behind % _STRIDE == 0 and (groups := self._groups(surveys)):
                 logged = self._roster.last_step
-                yield Work(groups, step.number if logged is None else logged)
+                numbers, labels = [each.number for each in self._steps], list(map(label, self._steps))
+                yield Work(groups, step.number if logged is None else logged, numbers, labels)
 
     def _groups(self, surveys: Surveys) -> list[Peers]:
         steps, ranks, stages = self._steps, self._roster.ranks, surveys.stages
@@ -112,6 +115,10 @@ def place_of(part: str) -> str:
         following = {"optimizer": "the optimizer", "step": "the step"}.get(following, following)
         return "time outside the timed phases" + (f", before {following}," if following else "")
     return "own work" if part == "step" else f"{part} phase"
+
+
+def phase_of(part: str) -> str | None:
+    return "other" if part.startswith(keys.GAP) else None if part in ("", "step") else part
 
 
 def by_function(code: list[Code], *, with_data: bool = True) -> dict[Place, float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import logging
 
+from trackmerge.hub.alarm import Alarm
 from trackmerge.hub.pipeline import Pipeline
 from trackmerge.model.clock import Clock
 from trackmerge.publish.delivery import Delivery
@@ -43,12 +44,14 @@ class Draining:
         pipeline: Pipeline,
         sinks: list[Delivery],
         presenter: Presenter,
+        alarm: Alarm,
         clock: Clock,
         now: float,
     ) -> None:
         self.drain, self.stage = drain, Stage.TAKING
         self.continuing = False  # The job's deadline has passed, and the hub goes on without rank 0.
         self._pipeline, self._sinks, self._presenter = pipeline, sinks, presenter
+        self._alarm, self._now = alarm, now
         self._began, self._time = now, clock.monotonic
         self._last_deadline = drain.deadline
         span = max(drain.deadline - self._time(), 0)
@@ -60,7 +63,7 @@ class Draining:
             sink.hurry(True, complete=False)
 
     def tick(self, now: float, *, orphaned: bool) -> None:
-        pipeline = self._pipeline
+        pipeline, self._now = self._pipeline, now
         if self.stage is Stage.TAKING:
             self._take(now)
         elif self.stage > Stage.MERGING:
@@ -105,7 +108,9 @@ class Draining:
         pipeline.tick(now, until=0.0 if busy and not pipeline.full else self._time() + MERGING_TURN)
         if busy and self._time() < self._work_until:
             return
-        if self._time() >= self.drain.wait_until or self._ranks_are_done():
+        if self._time() >= self.drain.wait_until or (
+            self._ranks_are_done() and not pipeline.roster.awaits_witness(now)
+        ):
             self.stage = Stage.MERGING
             pipeline.take_spools(range(len(pipeline.roster.ranks)))
             if self.drain.outcome == "finished" and self.drain.all_expected:
@@ -139,6 +144,7 @@ class Draining:
         self._pipeline.records.serves_unwritten |= self._pipeline.journal.awaits_disk
         if self.drain.outcome:
             self._pipeline.end()
+            self._alarm.end(self._pipeline.outcome_of(self.drain.outcome))
         self._pipeline.save_status()
         for sink in self._sinks:
             sink.hurry(True)
@@ -158,6 +164,7 @@ class Draining:
             )
         if drain.outcome and (done or left < _ENDING_RESERVE):
             done &= all([sink.end(drain.outcome) for sink in sinks])  # noqa: C419
+        done &= not drain.outcome or self._alarm.is_through(self._now)
         # A sink may just have refused a value, and that count has yet to be published.
         done &= self._pipeline.refused_by_sinks == sum(sink.status.dropped for sink in self._sinks)
         if drain.outcome and any(sink.responsive and not sink.settled for sink in sinks):

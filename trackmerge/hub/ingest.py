@@ -22,7 +22,7 @@ from trackmerge.merge.roster import Roster
 from trackmerge.model import columns, keys
 from trackmerge.model.clock import Clock
 from trackmerge.model.code import Code
-from trackmerge.model.findings import Finding
+from trackmerge.model.findings import Finding, latest
 from trackmerge.model.frames import Frame
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.notices import FailOpen
@@ -50,6 +50,7 @@ class Ingest:
         self.merger = Merger(self.roster)
         self.keys = FrameKeys(self.merger)
         self.findings: list[Finding] = []
+        self.on_finding: Callable[[Finding], None] = lambda finding: None
         self._emit, self._clock = emit, clock
         self._shares_per_record = segment_size(config.max_journal_size) // _BYTES_PER_SHARE
         self._calls: list[RunCall] = []  # For the next record.
@@ -101,7 +102,7 @@ class Ingest:
         if frame.survey:
             with self._measuring:
                 self._surveys.hear(rank, frame.survey, now)
-        if frame.checksums:
+        if frame.checksums or frame.nonfinite:
             self._diagnosis.examine(Evidence(now, wall, report=frame))
         return True
 
@@ -114,7 +115,7 @@ class Ingest:
         self._publish(now, everything, until)
         has_waits = False
         with self._measuring:
-            for work in self._windows.add(steps, self._surveys):
+            for work in self._windows.add(steps, self._surveys, self._waits.step_of):
                 self._diagnosis.examine(Evidence(now, self._clock.wall(), work=work))
             has_waits = self._waits.release(now)
         if has_waits:
@@ -122,7 +123,8 @@ class Ingest:
 
     def review(self, now: float, dropped_elsewhere: int, *, closing: bool) -> None:
         """Emits what comes of time passing: findings, the count of dropped values, and how far merging has got."""
-        self._diagnosis.examine(Evidence(now, self._clock.wall(), closing=closing))
+        self._code = self._functions.take(now, closing=closing)
+        self._diagnosis.examine(Evidence(now, self._clock.wall(), closing=closing, code=self._code))
         with self._comparing:
             self._remarks.check(now, closing=closing)
         dropped = dropped_elsewhere + self.dropped + self.roster.dropped()
@@ -135,7 +137,6 @@ class Ingest:
                 )
             self._dropped, self._dropped_at = dropped, now
         findings = self._take_findings()
-        self._code = self._functions.take(now, closing=closing)
         has_news = bool(findings or has_risen or self._calls or self._code)
         horizon = self._horizon(now, closing=closing, has_news=has_news)
         if has_news or horizon:
@@ -176,9 +177,11 @@ class Ingest:
     def _take_findings(self) -> list[Finding]:
         findings = self._diagnosis.take()
         for finding in findings:
-            if finding.text:
+            if finding.is_news:
                 logger.warning("trackmerge: %s", finding.text)
-        self.findings += findings
+            self.on_finding(finding)
+        if findings:
+            self.findings = latest([*self.findings, *findings])
         return findings
 
     def _record(

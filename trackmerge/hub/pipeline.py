@@ -10,7 +10,7 @@ import os
 import shlex
 import socket
 from collections import deque
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from trackmerge.hub.recovery import recover, take_stored
@@ -20,10 +20,12 @@ from trackmerge.journal.framelog import Checkpoint
 from trackmerge.journal.upkeep import Upkeep
 from trackmerge.journal.writer import JournalWriter
 from trackmerge.model.clock import Clock
+from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Frame
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.records import CELL, Outcome, Record
-from trackmerge.wire.messages import Ack
+from trackmerge.wire import messages
+from trackmerge.wire.messages import Ack, Testimony
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +68,7 @@ class Pipeline:
         self.unmerged = 0  # Values that were left in the frames at the end.
         self._attempt, self._clock, self._now = attempt, clock, now
         self._frame_file_bytes = min(_FRAME_FILE_BYTES, config.max_journal_size // 16)
-        self._ended = False
+        self._ended, self._every = False, config.every_n_steps
         self._told_folder: set[int] = set()
         self._answers: list[tuple[Ack, Frame, bool]] = []  # Since the last commit, with whether each was new.
         self._first_unstored: dict[int, int] = {}  # By rank.
@@ -129,7 +131,24 @@ class Pipeline:
         self.take_spools(ranks)
         for rank in ranks:
             if self.roster.ranks[rank].status.state != "closed":
-                self.roster.lose(rank)
+                self.roster.lose(rank, self._now)
+
+    def hear(self, testimony: Testimony, now: float) -> None:
+        """A witness tells how a rank has ended. That becomes the rank's last frame."""
+        number, self._now = testimony.origin.rank, now
+        if not self.roster.admits(testimony.origin) or self.roster.ranks[number].status.state == "closed":
+            return
+        self.take_spools([number])
+        rank = self.roster.ranks[number]
+        if rank.death is None:
+            seen = rank.status.seen
+            frame = testimony.frame(rank.origin, rank.sequence + 1, rank.heartbeat, rank.dropped, self._every)
+            if take_stored(self._ingest, data := messages.encode(frame), now):
+                self.journal.frames.append(data)
+                rank.status.seen = seen or rank.status.seen
+
+    def tell_findings_to(self, listener: Callable[[Finding], None]) -> None:
+        self._ingest.on_finding = listener
 
     def take_spools(self, ranks: Container[int]) -> None:
         """Takes the frames that these ranks have left on disk. If that fails, a command can still read them."""
@@ -176,11 +195,14 @@ class Pipeline:
             self._incomplete.clear()
             self.upkeep.needed_from = self._needed_from(self._now)
 
+    def outcome_of(self, rank_zeros: Outcome) -> Outcome:
+        """The job has failed if any rank has had an error of its own, or has died of a fault."""
+        has_raised = any(not crash.in_communication for crash in self.roster.crashes.values())
+        has_faulted = any(rank.death and rank.death.is_fault for rank in self.roster.ranks)
+        return "failed" if has_raised or has_faulted else rank_zeros
+
     def save_status(self, outcome: Outcome | None = None, *, delivering: bool = False) -> bool:
-        """The `outcome` is rank 0's. The job has failed if any rank has had an error of its own."""
-        ranks = [rank.status for rank in self.roster.ranks]
-        if outcome and any(not crash.in_communication for crash in self.roster.crashes.values()):
-            outcome = "failed"
+        ranks, outcome = [rank.status for rank in self.roster.ranks], outcome and self.outcome_of(outcome)
         status = Status(
             self._clock.wall(), socket.gethostname(), os.getpid(), ranks, self._recent[0], outcome
         )

@@ -13,6 +13,7 @@ from typing import TypeVar
 import msgspec
 
 from trackmerge.backends import registry
+from trackmerge.hub.alarm import Alarm
 from trackmerge.hub.draining import MERGING_TURN, Draining, Stage
 from trackmerge.hub.pipeline import Pipeline
 from trackmerge.journal import files, lineage
@@ -27,7 +28,17 @@ from trackmerge.publish.delivery import Delivery
 from trackmerge.publish.presenter import Presenter
 from trackmerge.wire import messages, sockets
 from trackmerge.wire.launch import Launch
-from trackmerge.wire.messages import Ack, Configure, Drain, Fetch, Fetched, Progress, Refused, Reply
+from trackmerge.wire.messages import (
+    Ack,
+    Configure,
+    Drain,
+    Fetch,
+    Fetched,
+    Progress,
+    Refused,
+    Reply,
+    Testimony,
+)
 
 T = TypeVar("T")
 
@@ -59,6 +70,8 @@ class Hub:
         self._draining: Draining | None = None  # The latest.
         self._patiently(self._introduce)
         self._pipeline = self._patiently(lambda: Pipeline(attempt, self._manifest, clock, self._now))
+        self._alarm = Alarm(self._manifest, attempt.folder.parent, self._pipeline.roster, launch.rank_zero)
+        self._pipeline.tell_findings_to(self._alarm.tell)
         self._save_status()
         self._sinks = [
             self._patiently(
@@ -145,7 +158,9 @@ class Hub:
     def _save_manifest(self) -> None:
         sinks = [registry.backend_of(each).without_credentials(each) for each in self._manifest.sinks]
         self._manifest_saved = self._attempt.save_manifest(
-            msgspec.structs.replace(self._manifest, sinks=sinks)
+            msgspec.structs.replace(
+                self._manifest, sinks=sinks, config=self._manifest.config.without_secrets()
+            )
         )
 
     def _save_status(self, outcome: Outcome | None = None) -> bool:
@@ -193,7 +208,13 @@ class Hub:
                 self._stand_beside(address)
             ack = self._pipeline.accept(message, data, self._now)
             self._routes[message.origin.rank] = route
+            if ack:
+                ack.exit = self._pipeline.roster.is_ending
             return ack
+        if isinstance(message, Testimony):
+            if not self._ended:
+                self._pipeline.hear(message, self._now)
+            return Ack()
         if isinstance(message, Fetch):
             if not 0 <= message.sink < len(self._sinks):
                 raise Refused("it names no sink of this job")
@@ -262,6 +283,7 @@ class Hub:
         self._note_readers()
         if not self._ended:
             self._find_lost()
+            self._alarm.watch_stall(self._now)
         if self._draining and not self._done:
             self._advance(self._draining)
         else:
@@ -303,7 +325,9 @@ class Hub:
             self._begin(Drain(now + min(timeout / 3, _ORPHAN_WAIT), now + timeout * 0.9, outcome))
 
     def _begin(self, drain: Drain) -> None:
-        self._draining = Draining(drain, self._pipeline, self._sinks, self._presenter, self._clock, self._now)
+        self._draining = Draining(
+            drain, self._pipeline, self._sinks, self._presenter, self._alarm, self._clock, self._now
+        )
 
     def _save_ending(self, outcome: Outcome, deadline: float) -> None:
         """Without the outcome and the cursors, `trackmerge sync` would repeat rows and end the run as killed."""

@@ -38,6 +38,15 @@ class WaitCells:
         for slot in list(self._places)[:-_MAX_PLACES] if len(self._places) > 2 * _MAX_PLACES else ():
             del self._places[slot]
 
+    def step_of(self, step: Step) -> int:
+        """The user's number for it, as far as that is known."""
+        place = self._places.get(step.slot // self._every)
+        return (
+            max(step.slot, step.number)
+            if place is None
+            else place[0] - (self._every - 1 - step.slot % self._every)
+        )
+
     def hold(self, steps: list[Step]) -> None:
         self._users |= any("wait" in step.own for step in steps)
         if self._users:

@@ -23,7 +23,7 @@ from trackmerge.journal.totals import Totals
 from trackmerge.journal.windows import Windows
 from trackmerge.model import columns
 from trackmerge.model.config import Config
-from trackmerge.model.findings import Finding
+from trackmerge.model.findings import Finding, latest
 from trackmerge.model.notices import FailOpen
 from trackmerge.model.records import MAX_KEYS_PER_JOB, Key, Points, Record, Scope
 
@@ -129,7 +129,8 @@ class Summariser:
             while self._held_cost > until:
                 batch.append(record := self._held.popleft())
                 self._held_cost -= _cost(record)
-                overview.findings += [finding for finding in record.findings if finding.text]
+                if record.findings:
+                    overview.findings = latest([*overview.findings, *record.findings])
                 overview.position, overview.step = record.end, record.step
                 if record.code:
                     with self._guards[0]:

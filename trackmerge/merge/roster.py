@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from trackmerge.model import columns
-from trackmerge.model.frames import CARD, Crash, Frame, Heartbeat, Origin, Receipt, frame_interval
+from trackmerge.model.frames import CARD, Crash, Death, Frame, Heartbeat, Origin, Receipt, frame_interval
 from trackmerge.model.records import PART_SHIFT, RankStatus, Seat, Table
 
 _LEAST_SILENCE = 3.0
+_WITNESS = 2.5  # Seconds for a witness to start and to be heard.
 _EXPECTED = ("awaited", "live")  # The states of a rank that may still send values.
 
 
@@ -28,6 +29,8 @@ class Rank:
     dropped: int = 0
     cells: int = 0  # The finished ones in all its frames so far.
     backlog: bool = False
+    death: Death | None = None
+    lost: float | None = None  # When the hub noticed.
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
 
     @property
@@ -85,6 +88,8 @@ class Roster:
         self.patience = max(stall_timeout, self.least_silence)
         self.on_nccl = False  # Then a rank that only waits for the others can fall silent, and be aborted.
         self.crashes: dict[int, Crash] = {}  # The errors with which ranks have ended.
+        self.stalled_for = 0.0  # Seconds, once a stall has been found in which no rank is at work.
+        self.is_ending = False  # The ranks have been told to exit, so their errors and losses mean nothing.
         self.cards = SharedCards()
         self.seats: dict[int, Seat] = {}  # By member.
         self._newly_lost: list[RankStatus] = []
@@ -119,7 +124,7 @@ class Roster:
         """Notes a frame, and says whether it is new."""
         rank = self.ranks[frame.origin.rank]
         status = rank.status
-        rank.heard, status.seen = now, wall
+        rank.heard, status.seen = rank.heard if frame.death else now, wall
         if frame.sequence <= rank.sequence:
             return False
         if rank.origin != frame.origin:
@@ -137,7 +142,11 @@ class Roster:
         status.wrapped, status.startup = beat.wrapped, beat.startup
         status.loader, status.peak_flops = beat.loader, beat.peak_flops
         status.instrumented, status.counts_from_zero = bool(beat.model), beat.counts_from_zero
-        status.state = "closed" if frame.closed else "live"
+        if frame.death:
+            rank.death = frame.death
+            self.lose(status.rank, now)
+        else:
+            status.state, rank.lost = "closed" if frame.closed else "live", None
         self.missing += max(frame.before - rank.cells, 0)
         rank.cells = max(frame.before, rank.cells) + len(frame.finished)
         rank.backlog = frame.backlog
@@ -171,10 +180,19 @@ class Roster:
             and rank.status.state in ("live", "silent")
         ]
 
-    def lose(self, number: int) -> None:
-        status = self.ranks[number].status
-        status.state = "lost"
-        self._newly_lost.append(status)
+    def lose(self, number: int, now: float) -> None:
+        rank = self.ranks[number]
+        if rank.status.state != "lost":
+            rank.status.state, rank.lost = "lost", now
+            self._newly_lost.append(rank.status)
+
+    def awaits_witness(self, now: float) -> bool:
+        """Whether the cause of a recent loss may still be on its way."""
+        ranks = (self.ranks[status.rank] for status in self._newly_lost)
+        return any(
+            r.heartbeat.watched and not r.death and r.lost is not None and now - r.lost < _WITNESS
+            for r in ranks
+        )
 
     def cut_off(self) -> None:
         """The job is ending. A rank that is blocked in a collective would have logged nothing more."""

@@ -11,12 +11,25 @@ from typing import Annotated, Literal, NamedTuple
 import msgspec
 
 Layout = Literal["keys", "runs"]
-Syntax = Literal["plain", "duration", "duration or off", "count", "size", "path", "globs", "checks", "word"]
+Syntax = Literal[
+    "plain",
+    "duration",
+    "duration or off",
+    "count",
+    "size",
+    "path",
+    "globs",
+    "checks",
+    "word",
+    "urls",
+    "command",
+]
 
 CHECKS = (
     *("straggler", "imbalance", "heavy_stage", "input_bound", "stall", "crash", "divergence", "lost"),
-    *("nonfinite", "traceback", "waiting", "host_bound", "stacks"),
+    *("nonfinite", "traceback", "waiting", "host_bound", "stacks", "slowdown", "memory"),
 )
+SECRETS = ("notify", "on_finding")
 _A_YEAR = 365 * 86400
 
 
@@ -71,6 +84,26 @@ class Config(msgspec.Struct, frozen=True):
         tuple[str, ...], Accepts("checks", f"all, none, or some of {', '.join(CHECKS)}")
     ] = ()
 
+    # These two may hold secrets, so they are never stored or printed.
+    notify: Annotated[
+        tuple[str, ...], Accepts("urls", "Apprise URLs such as slack://..., separated by spaces or commas")
+    ] = ()
+    on_finding: Annotated[
+        str,
+        Accepts("command", "a command and its arguments, quoted as for a shell, with no pipe or redirection"),
+    ] = ""
+    exit_on_stall: Annotated[
+        float | None, Accepts("duration or off", f"{_A_DURATION}, or off", gt=0, le=_A_YEAR)
+    ] = None
+
     # These two are not settings, so they have no `Accepts`.
     chosen: tuple[str, ...] = ()  # The settings that the user has given, even if with the default value.
     quiet: bool = False  # Print no links to the results. `trackmerge doctor` sets it for its trial run.
+
+    @property
+    def stall_patience(self) -> float:
+        """A stall must be found before the job can be ended for it."""
+        return min(self.stall_timeout, self.exit_on_stall or self.stall_timeout)
+
+    def without_secrets(self) -> Config:
+        return msgspec.structs.replace(self, notify=(), on_finding="")

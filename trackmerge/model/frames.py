@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import signal
 import struct
 
 import msgspec
@@ -14,6 +15,7 @@ from trackmerge.model.manifest import Address
 from trackmerge.model.records import CELL, Table
 from trackmerge.model.run_calls import RunCall
 
+_FAULTS = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE)
 SMALL_JOB, _LARGE_JOB = 64, 4_096
 _FRAMES_PER_SECOND = 2_560  # What the hub should get from all ranks together.
 
@@ -85,6 +87,7 @@ class Origin(msgspec.Struct, frozen=True, omit_defaults=True):
     gpu: str = ""
     cards: bytes = b""  # A CARD record for each card that the rank reads.
     card_numbers: tuple[tuple[int, int], ...] = ()  # Each part, and the driver's number for its card.
+    card_gib: float = 0.0  # The memory of its first card.
 
 
 class Pending(msgspec.Struct, array_like=True, frozen=True):
@@ -121,6 +124,27 @@ class Crash(msgspec.Struct, omit_defaults=True):
     out_of_memory: bool = False
 
 
+class Death(msgspec.Struct, omit_defaults=True):
+    """How a rank's process has ended without closing, as far as its node could tell."""
+
+    signal: int = 0
+    exit_code: int | None = None
+    for_memory: bool = False  # The kernel has just killed a process there for lack of memory.
+    stack: str = ""
+
+    @property
+    def is_fault(self) -> bool:
+        """Otherwise it was killed from outside, or that is not known."""
+        return self.for_memory or bool(self.exit_code) or self.signal in _FAULTS
+
+
+class FirstNonfinite(msgspec.Struct, array_like=True):
+    """Where a rank first called `backward` on a loss that was not finite: the user's step, and the count of updates."""
+
+    step: int | None
+    update: int | None
+
+
 class Heartbeat(msgspec.Struct, omit_defaults=True):
     """What a rank's training thread is doing."""
 
@@ -131,7 +155,9 @@ class Heartbeat(msgspec.Struct, omit_defaults=True):
     in_collective: bool = False
     model: int = 0  # Equal on ranks that run the same instrumented models.
     queues: Queues | None = None  # It comes with the stack, once the groups have stood still for a while.
-    since_io: float | None = None  # Seconds since an idle rank's own code last read or wrote.
+    since_io: float | None = None  # Seconds since an idle rank's own code last read, wrote or moved on.
+    busy: bool = False  # It is idle, but its training thread runs.
+    watched: bool = False  # It has a witness.
     paused: bool = False
     wrapped: float = 0.0  # When `wrap` was called, in Unix seconds on the hub's clock.
     startup: float | None = None  # Seconds from then until the first step began, without any pauses.
@@ -232,6 +258,8 @@ class Frame(msgspec.Struct, tag=True, omit_defaults=True):
     crash: Crash | None = None
     code: list[Code] | None = None  # The functions that have taken the most time so far.
     beside: list[Address] = []  # The script's own runs, beside which the hub is to put ours.
+    death: Death | None = None  # Only in the frame that the hub makes from a witness's word.
+    nonfinite: FirstNonfinite | None = None
     lineage: Lineage | None = None
     # Older journals have CELL records in place of `finished` and `open`. Decoding packs them.
     finished_records: bytes = msgspec.field(default=b"", name="finished")

@@ -13,9 +13,25 @@ _USER = re.compile(
 )
 _QUERY = re.compile(r"(\w://[^\s?]*)\?\S*")
 _SECRET_NAME = re.compile(
-    r"(TOKENS?|PASSW(OR)?D|PASSPHRASE|SECRETS?|KEYS?|CREDENTIALS?|AUTHORIZATION)(_|\d|$)|_(PAT|PASS)$",
+    r"(TOKENS?|PASSW(OR)?D|PASSPHRASE|SECRETS?|KEYS?|CREDENTIALS?|AUTHORIZATION)(_|\d|$)"
+    r"|_(PAT|PASS|PWD|WEBHOOK|WEBHOOK_URL|CONNECTION_STRING)$",
     re.IGNORECASE,
 )
+_NAMES = r"(?:token|passw(?:or)?d|pwd|passphrase|secret|credentials?|signature|"
+_NAMES += r"(?:api|access|account|secret|private)[-_]?key)"
+_VALUE = r"""(?:(?<=")[^"\n]+|(?<=')[^'\n]+|[^\s"';,&)]+)"""
+# In each, the first group stays and the rest goes.
+_SHAPES = [
+    re.compile(shape, re.IGNORECASE)
+    for shape in (
+        rf"""(--[\w-]{{0,40}}?(?:{_NAMES}|key|pass|auth)(?:\s+|["'],\s*)["']?)(?!-){_VALUE}""",
+        rf"""({_NAMES}(?:["']?\s?=(?!=)\s?|["']:\s*|:\s(?=\S{{16}}))["']?){_VALUE}""",
+        r"""(\bauthorization["']?\s*[:=]\s*["']?(?:(?:basic|bearer|token|digest)\s+)?|\bbearer\s+)[\w.~+/=-]{6,}""",
+        r"""((?:\s|["'])(?:-u|--user)(?:\s+|["'],\s*["'])[^\s:"']+:)[^\s"']+""",
+        r"""(\bhttps?://[^\s/"']*hook[^\s/"']*/|\bhttps?://[^\s"']{1,200}?/(?:\w*hooks?\w*|bot(?=\d))/?)[^\s"')]+""",
+        r"\b(hf_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|sk-|dapi|AKIA|eyJ)(?=[\w.-]*\d)[\w.-]{16,}",
+    )
+]
 _SHORTEST_SECRET = 8  # A shorter value would be found in text that has nothing to do with it.
 _secrets: deque[str] = deque(maxlen=256)
 
@@ -40,10 +56,12 @@ def printable(text: str) -> str:
 
 
 def without_credentials(text: str) -> str:
-    """Also removes the values of the environment's tokens and keys."""
+    """Also removes the values of the environment's tokens and keys, and what has the shape of a credential."""
     keep_secret(secrets_in(dict(os.environ)))
     for secret in sorted(_secrets, key=len, reverse=True):
         text = text.replace(secret, "...")
+    for shape in _SHAPES:
+        text = shape.sub(r"\1...", text)
     return redact(text)
 
 

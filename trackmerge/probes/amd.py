@@ -69,6 +69,8 @@ class AmdReader:
         files = {path.name: path for path in (*folder.glob("*"), *folder.glob("hwmon/*/*"))}
         for path in folder.glob("hwmon/*/*_label"):
             files[f"{{{_text(path)}}}"] = path.with_name(path.name.replace("_label", "_input"))
+        total = _text(folder / "mem_info_vram_total")
+        self.memory_gib = int(total) / GIB if total.isdecimal() else 0.0
         self._fields = [
             (key, [files[name] for name in field.files if name in files], field.divisor)
             for key, field in fields.items()

@@ -30,6 +30,11 @@ class Limits:
         stats = _table(_read(group, "memory.stat"))
         return max(int(used) - int(stats.get("total_inactive_file") or stats.get("inactive_file", "0")), 0)
 
+    def kills_for_memory(self) -> int:
+        """How many processes the kernel has killed in the group that limits the memory, or else on the node."""
+        text = _read(self._memory_group, "memory.events") or _read(self._memory_group, "memory.oom_control")
+        return int(_table(text or _read(Path("/proc"), "vmstat")).get("oom_kill", 0))
+
     def cpu_seconds(self) -> float:
         if nanoseconds := _read(self._cpu_group, "cpuacct.usage"):
             return int(nanoseconds) / 1e9

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 from pathlib import Path
 
 # Trackers and samplers move a few bytes all the time, on threads of their own.
@@ -39,3 +40,10 @@ def _bytes_moved(path: Path) -> int:
         fields = dict(line.split(b": ") for line in path.read_bytes().splitlines())
         return int(fields[b"rchar"]) + int(fields[b"wchar"])
     return 0
+
+
+def cpu_seconds(native_thread: int | None) -> float:
+    with contextlib.suppress(OSError, ValueError, IndexError):
+        fields = Path(f"/proc/self/task/{native_thread}/stat").read_text().rpartition(")")[2].split()
+        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+    return 0.0

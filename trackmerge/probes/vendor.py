@@ -15,6 +15,7 @@ class CardReader(Protocol):
     label: str
     uuid: str  # Names the hardware that the readings describe, so that ranks which share it count it once.
     number: int | None  # The driver's own, which no visible-devices variable changes. A slice has none.
+    memory_gib: float  # All that a program can have, or 0 if that is not known.
     errors: dict[str, str]  # Why each field that has failed did so.
 
     def read(self) -> Readings:

@@ -100,7 +100,7 @@ class Router:
                 finding.time,
             )
             for finding in record.findings
-            if finding.kind in keys.HEALTH
+            if finding.kind in keys.HEALTH and not finding.is_minor
             for rank in finding.ranks[:_MAX_HEALTH_POINTS]
         ]
         if record.time and (dropped := record.dropped + self.state.lost) > self.state.dropped:

@@ -18,7 +18,7 @@ import msgspec
 from trackmerge.model.clock import Clock
 from trackmerge.model.code import Code
 from trackmerge.model.config import Config
-from trackmerge.model.frames import Checksum, Crash, Lineage, Remarks, Survey
+from trackmerge.model.frames import Checksum, Crash, FirstNonfinite, Lineage, Remarks, Survey
 from trackmerge.model.manifest import Address
 from trackmerge.model.notices import Once
 from trackmerge.model.run_calls import CallQueue
@@ -40,6 +40,7 @@ class RankContext:
         self.config = config
         self.clock = clock or Clock()
         self.activity = Activity(self.clock)
+        self.on_exit_order: Callable[[], None] = lambda: None  # The hub has found a stall, and ends the job.
         self.journal_name = ""  # Names the folder of a run that has no id, so that its attempts share one.
         self.attempt: Path | None = None  # On rank 0, its folder in the journal.
         self.remarks = Remarks()
@@ -132,6 +133,9 @@ class Reports:
         self.survey: deque[Callable[[HubClock], Survey | None]] = deque(maxlen=1)
         # Each gives None until its numbers have come from the device.
         self.checksums: deque[Callable[[], Checksum | None]] = deque(maxlen=_MAX_CHECKSUMS)
+        # Each gives False until its losses have come from the device, and True if they are finite.
+        self.nonfinite: deque[Callable[[], FirstNonfinite | bool]] = deque()
+        self.has_nonfinite = False
         self.code: list[Code] | None = None  # The seconds of the largest functions so far, if there is news.
         self.crash: Crash | None = None
         self.beside: list[Address] = []
@@ -139,6 +143,15 @@ class Reports:
 
     def take_survey(self, clock: HubClock) -> Survey | None:
         return self.survey.pop()(clock)
+
+    def take_nonfinite(self) -> FirstNonfinite | None:
+        """Only the first is told."""
+        first = None
+        while self.nonfinite and (found := self.nonfinite[0]()):
+            self.nonfinite.popleft()
+            if isinstance(found, FirstNonfinite) and not self.has_nonfinite:
+                first, self.has_nonfinite = found, True
+        return first
 
     def take_code(self) -> list[Code] | None:
         code, self.code = self.code, None

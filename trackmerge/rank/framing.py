@@ -37,6 +37,7 @@ _EVIDENCE = {
     "survey": "the survey of the latest steps",
     "checksums": "the check of the replicas",
     "code": "the naming of functions",
+    "nonfinite": "the check of the losses",
     "crash": "the report of the error",
 }
 
@@ -55,6 +56,7 @@ class FrameMaker:
     def __init__(self, context: RankContext, origin: Origin, training_thread: int | None = None) -> None:
         config = context.config
         self.sequence = 0
+        self.is_watched = False
         self._code_every = 1 if origin.rank < SMALL_JOB else _CODE_EVERY_IN_LARGE_JOB
         self._hub_clock = HubClock(origin.rank)
         self.sampler = Sampler(context, origin.rank, self._hub_clock)
@@ -63,7 +65,7 @@ class FrameMaker:
         self._outbox = Outbox(origin.rank, config.max_buffered_values)
         self._aggregator = StepAggregator(context.recorder, self._outbox, config, context.facts)
         self._facts, context.facts.prints_hints = context.facts, origin.rank == 0
-        self._monitor = HeartbeatMonitor(context.activity, config, training_thread)
+        self.monitor = HeartbeatMonitor(context.activity, config, training_thread)
         self._activity, self._call_queues = context.activity, context.call_queues
         self._remarks, self._reports = context.remarks, context.reports
         self._last_slot = self._cells_sent = 0
@@ -97,7 +99,11 @@ class FrameMaker:
                 self._facts.finish()
         sampler = self.sampler
         origin = msgspec.structs.replace(
-            self._origin, gpu=sampler.gpu, cards=sampler.cards, card_numbers=sampler.card_numbers
+            self._origin,
+            gpu=sampler.gpu,
+            cards=sampler.cards,
+            card_numbers=sampler.card_numbers,
+            card_gib=sampler.card_gib,
         )
         frame = Frame(origin, self.sequence, messages.encode([]))
         # This much is sent even if the full heartbeat fails.
@@ -158,6 +164,8 @@ class FrameMaker:
             self._add_evidence(frame, "checksums", reports.take_checksums)
         if reports.code is not None and (frame.closed or self.sequence % self._code_every == 0):
             self._add_evidence(frame, "code", reports.take_code)
+        if reports.nonfinite:
+            self._add_evidence(frame, "nonfinite", reports.take_nonfinite)
         if reports.crash:
             self._add_evidence(frame, "crash", lambda: reports.take_crash(clock))
 
@@ -174,9 +182,10 @@ class FrameMaker:
         return self._activity.step if self._aggregator.step is None else self._aggregator.step
 
     def _heartbeat(self) -> Heartbeat:
-        heartbeat = self._monitor.heartbeat(self._step, self._wall())
+        heartbeat = self.monitor.heartbeat(self._step, self._wall())
         heartbeat.wrapped += self._hub_clock.offset
         heartbeat.counts_from_zero = bool(self._facts.counts_from_zero)
+        heartbeat.watched = self.is_watched
         heartbeat.peak_flops = self._facts.peak_used
         return heartbeat
 

@@ -12,6 +12,7 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from types import FrameType
 
 import msgspec
@@ -21,7 +22,7 @@ from trackmerge.model.config import Config
 from trackmerge.model.frames import Heartbeat, Queues
 from trackmerge.model.notices import FailOpen
 from trackmerge.probes import collectives, nccl
-from trackmerge.probes.io import Transfers
+from trackmerge.rank.stirring import Stirring
 
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
 _AUTOGRAD = os.path.join("torch", "autograd", "")
@@ -35,7 +36,18 @@ _STACK_CHARACTERS = 8_000
 class Activity:
     """What the training thread is doing. That thread writes these fields, and the sender reads them."""
 
-    __slots__ = ("_wall", "loader", "model", "paused", "phase", "progressed", "startup", "step", "wrapped")
+    __slots__ = (
+        "_wall",
+        "loader",
+        "model",
+        "on_step",
+        "paused",
+        "phase",
+        "progressed",
+        "startup",
+        "step",
+        "wrapped",
+    )
 
     def __init__(self, clock: Clock) -> None:
         self._wall = clock.wall
@@ -45,6 +57,7 @@ class Activity:
         self.model = 0  # Equal on ranks that run the same instrumented models.
         self.wrapped = clock.wall()
         self.startup: float | None = None
+        self.on_step: Callable[[int], None] = lambda step: None
         self.step: int | None = None  # For a rank whose values carry no step.
 
     def advance(self) -> None:
@@ -63,10 +76,10 @@ class HeartbeatMonitor:
         native_ids = {each.ident: each.native_id for each in threading.enumerate()}
         # On Linux the main thread's id is the process's. After a fork, Python may still report the parent's.
         native_ids[threading.main_thread().ident] = os.getpid()
-        self._transfers = Transfers(native_ids.get(self._thread))
+        self.stirring = Stirring(native_ids.get(self._thread))
         self._explains = "stall" not in config.disabled_checks
-        self._stall_timeout = config.stall_timeout
-        self._queues_after = config.stall_timeout / 3
+        self._stall_timeout = config.stall_patience
+        self._queues_after = config.stall_patience / 3
         self._position: object = None
         self._since = self._stack_sent = 0.0
         self._counters: object = None
@@ -83,7 +96,7 @@ class HeartbeatMonitor:
         with self._guard:
             self._describe_nccl(beat)
             if beat.idle is not None and beat.idle < min(self._queues_after, 0.5):
-                self._transfers.forget()
+                self.stirring.forget()
                 self._counters = None
             else:
                 self._inspect(beat, progressed, now)
@@ -110,8 +123,10 @@ class HeartbeatMonitor:
             beat.waiting, beat.nccl_timeout = still, min(busy)
         if not self._explains:
             return
-        if (moved := self._transfers.latest(now)) > -math.inf:
-            beat.since_io = now - moved
+        self.stirring.look(tops[0], now)
+        beat.busy = self.stirring.is_busy and not (in_torch or beat.waiting)
+        if self.stirring.progressed > -math.inf:
+            beat.since_io = now - self.stirring.progressed
         queues = self._stalled_queues(groups) if still >= self._queues_after else None
         if groups and queues and queues.exchanging:
             beat.waiting = still

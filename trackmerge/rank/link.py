@@ -128,9 +128,10 @@ class LossWarnings:
             message = "rank 0 has closed, so what rank %d logs from now on is dropped."
             self._once.warn(message, self._rank, topic="early")
 
-    def total(self, more: int) -> None:
+    def total(self, more: int, *, has_failed: bool) -> None:
         if count := self._count + more:
-            problem, advice = self._cause()
+            is_early = has_failed and not self._link.found and self._link.endpoint is not None
+            problem, advice = _Cause("failed before the hub had answered", "") if is_early else self._cause()
             advice = "" if "early" in self._once else advice
             self._once.warn(
                 "%s values of rank %d are lost: it %s. %s", f"{count:,}", self._rank, problem, advice

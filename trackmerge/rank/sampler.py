@@ -39,6 +39,7 @@ class Sampler:
         self.samples_host = rank == 0
         self.gpu, self.cards = "", b""  # These three are as in `Origin`.
         self.card_numbers: tuple[tuple[int, int], ...] = ()
+        self.card_gib = 0.0
         self._devices, self._config, self._wall = context.devices, context.config, context.clock.wall
         self._rank, self._hub_clock = rank, hub_clock
         self._stop = threading.Event()
@@ -102,6 +103,7 @@ class Sampler:
         parts = gpu.read()
         self.gpu = "; ".join(card.label for card in gpu.cards())[:1000]
         self.cards = pack_cards({part: card.uuid for part, card in gpu.parts.items()})
+        self.card_gib = next((card.memory_gib for card in gpu.parts.values()), 0.0)
         self.card_numbers = tuple(
             (part, card.number) for part, card in gpu.parts.items() if card.number is not None
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import socket
@@ -10,9 +11,10 @@ import time
 from pathlib import Path
 
 from trackmerge.journal.spool import Spool
-from trackmerge.model.frames import SMALL_JOB, Frame, Origin, frame_interval
+from trackmerge.model.frames import SMALL_JOB, Crash, Frame, Origin, frame_interval
 from trackmerge.model.notices import FailOpen
 from trackmerge.rank import aborts, crash, identity
+from trackmerge.rank.black_box import Watch
 from trackmerge.rank.context import RankContext
 from trackmerge.rank.framing import FrameMaker
 from trackmerge.rank.identity import Identity
@@ -22,6 +24,7 @@ from trackmerge.wire import messages
 from trackmerge.wire.messages import Ack
 
 _POLL = 0.05
+_WATCH_INTERVAL = 2.0
 _UNREACHABLE = 60.0
 _DEVICE_WAIT = 5.0
 _DISK_WAIT = 5.0
@@ -39,7 +42,10 @@ class Sender:
         self, context: RankContext, who: Identity, link: HubLink, training_thread: int | None = None
     ) -> None:
         origin = Origin(who.rank, os.getpid(), socket.gethostname(), identity.node())
-        self._frames = FrameMaker(context, origin, training_thread)
+        self._frames, self._origin = FrameMaker(context, origin, training_thread), origin
+        self._watch: Watch | None = None
+        self._watched = -math.inf
+        self._crash: Crash | None = None  # Until the hub has it.
         self._context, self._link, self._losses = context, link, LossWarnings(who.rank, link)
         self._training_thread = training_thread or threading.get_ident()
         self._on_nccl, self._holding = False, FailOpen("the watch for an abort by NCCL")
@@ -58,7 +64,17 @@ class Sender:
 
     def start(self) -> None:
         self._frames.sampler.start()
+        if "lost" not in self._context.config.disabled_checks:
+            with contextlib.suppress(
+                OSError, ValueError, AttributeError
+            ):  # Without a witness, only the cause of a death is unknown.
+                self._call_witness()
         self._thread.start()
+
+    def _call_witness(self) -> None:
+        watch = self._watch = Watch(self._origin)
+        self._frames.is_watched, self._context.activity.on_step = True, watch.box.note_step
+        self._context.recorder.listen(watch.box.note)
 
     def flush(self) -> None:
         self._context.recorder.flush()
@@ -88,8 +104,14 @@ class Sender:
         if self._spool and not self._link.ended:
             self._frames.delivered(self._spool.sequence)
         left = self._frames.discard()
+        crash = (self._crash or self._context.reports.crash) if not self._complete else None
+        if self._watch:
+            self._context.recorder.stop_listening(self._watch.box.note)
+            self._watch.update(self._link.endpoint)
+            self._watch.end(crash)
+            self._watch = None
         if not self._complete:
-            self._losses.total(left)
+            self._losses.total(left, has_failed=crash is not None)
 
     def _run(self) -> None:
         while not (self._stopping or self._complete or self._link.ended):
@@ -115,6 +137,7 @@ class Sender:
             closing=bool(closing), wait_for_device=not closing or self._composed <= closing
         )
         self._unstored.add(self._newest)
+        self._crash = self._crash or self._newest.crash
         self._on_nccl = self._on_nccl or self._newest.heartbeat.nccl_timeout > 0
         self._hold_aborts()
 
@@ -161,8 +184,11 @@ class Sender:
         while not (self._stopping or self._link.ended) and time.monotonic() < deadline:
             if time.monotonic() >= resend:
                 resend = self._link.send(data) + time.monotonic()
+                self._note_endpoint()
             if ack := self._link.answer(frame.sequence, 0 if more else _POLL):
                 self._losses.answered()
+                if ack.exit:
+                    self._context.on_exit_order()
                 return ack
             more = self._frames.gather()
             self._hold_aborts()
@@ -171,6 +197,12 @@ class Sender:
             if time.monotonic() - began > self._patience:
                 self._losses.unreachable()
         return None
+
+    def _note_endpoint(self) -> None:
+        if (endpoint := self._link.endpoint) and time.monotonic() - self._watched > _WATCH_INTERVAL:
+            self._watched, self._frames.monitor.stirring.hub_port = time.monotonic(), endpoint.port
+            if watch := self._watch:
+                watch.update(endpoint)
 
     def _keep_on_disk(self, spool: Spool) -> None:
         """With no answer, frames go on being made and wait in the spool, for as long as there is room."""

@@ -13,7 +13,8 @@ from trackmerge.journal.totals import Totals
 from trackmerge.journal.windows import Windows
 from trackmerge.model.findings import Finding
 from trackmerge.model.records import Chart, Key
-from trackmerge.report.account.whole import Account, account
+from trackmerge.report.account.whole import Account, account, outcome_of
+from trackmerge.report.findings import Told, arrange
 from trackmerge.report.inventory import Inventory
 
 
@@ -24,7 +25,7 @@ class RunContents:
         self.attempts: list[Attempt] = []
         self.inventory = Inventory()
         self.windows = Windows.empty()
-        self.findings: list[tuple[Finding, int]] = []  # Each with the index of its attempt.
+        self._findings: list[list[Finding]] = []  # Of each attempt.
         self._totals: list[Totals] = []
         self._reads_windows = windows
 
@@ -42,18 +43,21 @@ class RunContents:
     def followed_by(self, attempt: Attempt, summariser: Summariser) -> RunContents:
         """A copy with one more attempt, whose summariser is complete and is not used again."""
         other = copy.copy(self)
-        other.attempts, other.findings, other._totals = (
+        other.attempts, other._findings, other._totals = (
             list(self.attempts),
-            list(self.findings),
+            list(self._findings),
             list(self._totals),
         )
         other.inventory, other.windows = self.inventory.copy(), copy.deepcopy(self.windows)
         other._add(attempt, summariser)
         return other
 
+    def findings(self) -> list[Told]:
+        return arrange(zip(self._findings, map(outcome_of, self.attempts), strict=True))
+
     def account(self, last: float | None = None) -> Account:
         """Of the whole run, or of its `last` seconds."""
-        return account(self.attempts, self._totals, [finding for finding, _ in self.findings], last)
+        return account(self.attempts, self._totals, [each.finding for each in self.findings()], last)
 
     def charts(self) -> list[Chart]:
         """Those of the inventory, with the span of their values as far as the windows have them."""
@@ -75,7 +79,7 @@ class RunContents:
         overview, index = summariser.overview, len(self.attempts)
         self.attempts.append(attempt)
         self.inventory.add(attempt, overview)
-        self.findings += [(finding, index) for finding in overview.findings]
+        self._findings.append(overview.findings)
         self._totals.append(overview.totals)
         if summariser.windows is not None and index:
             self.windows.add_windows(summariser.windows, index)

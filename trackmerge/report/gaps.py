@@ -6,7 +6,7 @@ import math
 
 from trackmerge.journal import overview
 from trackmerge.journal.attempt import Attempt
-from trackmerge.report.account.words import duration
+from trackmerge.model.words import duration
 
 _MOST_FOLDED_NOTES = 3
 

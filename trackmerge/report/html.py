@@ -63,13 +63,14 @@ def _asset(name: str) -> str:
 
 def _describe(contents: RunContents) -> dict[str, Any]:
     windows, metrics = contents.windows, contents.inventory.metrics()
+    findings = contents.findings()
     # Other ranks may log while rank 0 is still opening the run.
     first_value = float(windows.summaries.windows["start"].min(initial=math.inf))
     started = min(
         [
             contents.attempts[0].started(time.time()),
             first_value,
-            *(each.time for each, _ in contents.findings),
+            *(each.finding.time for each in findings),
         ]
     )
     return {
@@ -80,8 +81,8 @@ def _describe(contents: RunContents) -> dict[str, Any]:
         "written": time.time(),
         "ranks": _ranks(contents.attempts),
         "findings": [
-            {**msgspec.to_builtins(finding), "ranks": finding.ranks, "attempt": attempt}
-            for finding, attempt in contents.findings[:_MAX_FINDINGS]
+            {**msgspec.to_builtins(finding), "ranks": finding.ranks, "attempt": attempt, "decisive": decisive}
+            for finding, attempt, decisive in findings[:_MAX_FINDINGS]
         ],
         "notes": _notes(contents, sum(key not in windows.numbers for m in metrics for key in m.keys)),
         "account": _account(contents),
@@ -123,8 +124,8 @@ def _notes(contents: RunContents, left_out: int) -> list[str]:
         notes.append(
             f"{left_out:,} more keys did not fit in this report. `trackmerge export` has the journal's values of them."
         )
-    if len(contents.findings) > _MAX_FINDINGS:
-        notes.append(f"These are the first {_MAX_FINDINGS} of {len(contents.findings):,} findings.")
+    if (count := len(contents.findings())) > _MAX_FINDINGS:
+        notes.append(f"These are the first {_MAX_FINDINGS} of {count:,} findings.")
     if contents.windows.without_detail:
         notes.append("The journal came near its size limit. From then on only the extreme ranks are known.")
     return notes

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections import deque
 from collections.abc import Iterator
 
 from rich.console import Group
@@ -15,9 +14,10 @@ from trackmerge.journal.attempt import Attempt
 from trackmerge.journal.overview import Summariser
 from trackmerge.journal.revisions import Revisions
 from trackmerge.model import keys
-from trackmerge.model.findings import Finding
+from trackmerge.model.findings import Finding, latest
 from trackmerge.model.records import PART_SHIFT, RANK_MASK, Points, RankStatus, Scope
 from trackmerge.model.redaction import printable
+from trackmerge.report.findings import arrange
 
 # A column appears once some rank has a value for it.
 _STATS = {
@@ -38,9 +38,8 @@ class RankTable:
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
-        self._findings: deque[Finding] = deque(maxlen=_FINDINGS_SHOWN)
-        self._finding_count = 0
-        self._blamed: set[int | None] = set()
+        self._findings: list[Finding] = []
+        self._blamed: set[int] = set()
         self._findings_read: int | None = None
         self._points_read = 0
         self._revisions = Revisions()
@@ -56,7 +55,7 @@ class RankTable:
             self._findings_read = saved.position
         progress = self.attempt.progress()
         for record in self.attempt.records(self._findings_read):
-            self._note_findings([finding for finding in record.findings if finding.text])
+            self._note_findings(record.findings)
             self._findings_read = record.end
             yield progress(record.end)
 
@@ -71,7 +70,9 @@ class RankTable:
         state = "running" if running else status.outcome or f"not closed; last heartbeat: {_ago(status.time)}"
         count = f"{len(status.ranks):,} rank{'' if len(status.ranks) == 1 else 's'}"
         head = [Text(f"{printable(self.attempt.folder.parent.name)}: {count}, {state}", "bold")]
-        head += self._finding_lines(brief=height is not None)
+        findings = [each.finding for each in arrange([(self._findings, status.outcome or "")])]
+        self._blamed = {rank for each in findings if each.until_step is None for rank in each.ranks}
+        head += _finding_lines(findings, brief=height is not None)
         ranks = status.ranks
         if height is not None and len(ranks) > (room := max(height - len(head) - 3, 1)):
             ranks = self._by_urgency(ranks)[:room]
@@ -80,9 +81,8 @@ class RankTable:
         return Group(*head, self._table(ranks), *foot)
 
     def _note_findings(self, findings: list[Finding]) -> None:
-        self._findings += findings
-        self._finding_count += len(findings)
-        self._blamed.update(finding.rank for finding in findings)
+        if findings:
+            self._findings = latest([*self._findings, *findings])
 
     def _note(self, points: Points) -> None:
         bounds = points.bounds()
@@ -90,21 +90,11 @@ class RankTable:
             key = points.keys[number]
             if key.scope == Scope.USER or key.name not in _STATS:
                 continue
-            latest = self._latest.setdefault(key.name, {})
+            by_rank = self._latest.setdefault(key.name, {})
             for member, value, _ in points.shares[bounds[index] : bounds[index + 1]].tolist():
-                parts, part = latest.setdefault(member & RANK_MASK, {}), member >> PART_SHIFT
+                parts, part = by_rank.setdefault(member & RANK_MASK, {}), member >> PART_SHIFT
                 if part not in parts or moment >= parts[part][0]:
                     parts[part] = moment, value
-
-    def _finding_lines(self, *, brief: bool) -> list[Text]:
-        earlier = self._finding_count - len(self._findings)
-        lines = [Text(f"{earlier:,} earlier findings are in the report.", "dim")] if earlier else []
-        for finding in self._findings:
-            first, *rest = map(printable, finding.text.split("\n"))
-            if brief:  # Only the newest keeps the end of its stack, which is where the rank is.
-                rest = rest[-_BRIEF_LINES:] if finding is self._findings[-1] else []
-            lines += [Text(first, "red"), *(Text(line, "dim") for line in rest)]
-        return lines
 
     def _by_urgency(self, ranks: list[RankStatus]) -> list[RankStatus]:
         usual = statistics.median_low([rank.step or 0 for rank in ranks])
@@ -147,6 +137,20 @@ class RankTable:
         parts = self._latest.get(name, {}).get(rank, {})
         form = _STATS[name][1]
         return "/".join(format(v, ".0f" if v >= 1000 else form) for _, (_, v) in sorted(parts.items())) or "-"
+
+
+def _finding_lines(findings: list[Finding], *, brief: bool) -> list[Text]:
+    lines = []
+    for finding in findings[:_FINDINGS_SHOWN]:
+        first, *rest = map(printable, finding.text.split("\n"))
+        if brief:  # Only the first keeps the end of its stack, which is where the rank is.
+            rest = rest[-_BRIEF_LINES:] if finding is findings[0] else []
+        lines += [
+            Text(first, "red" if finding.until_step is None else "dim"),
+            *(Text(line, "dim") for line in rest),
+        ]
+    more = len(findings) - _FINDINGS_SHOWN
+    return [*lines, Text(f"{more:,} more findings are in the report.", "dim")] if more > 0 else lines
 
 
 def _ago(seen: float) -> str:

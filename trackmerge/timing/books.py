@@ -19,6 +19,7 @@ from trackmerge.timing.adding import Adder
 from trackmerge.timing.collector import Collector
 from trackmerge.timing.guard import TimingGuard
 from trackmerge.timing.inference import Inferences, Runs
+from trackmerge.timing.losses import LossWatch
 from trackmerge.timing.parts import STEP
 from trackmerge.timing.stacks import Stacks
 from trackmerge.timing.step import Step, Stretch
@@ -58,7 +59,7 @@ class Books:
         self.in_background: deque[tuple[str, float]] = deque(maxlen=100_000)  # Other threads' blocks, in ms.
         self._context, self._stopwatch, self._stacks, self._guard = context, stopwatch, stacks, guard
         self._now, self._collector = context.clock.precise, Collector()
-        self._inferences = Inferences()
+        self._inferences, self._losses = Inferences(), LossWatch(context.reports)
         self.aligner = StepAligner(self._record, context.clock)
         self._on_device: deque[_Piece] = deque()
         self._undecided: deque[_Piece] = deque()
@@ -114,6 +115,8 @@ class Books:
                 self._add(undecided.popleft(), ask_device)
             if flush:
                 self.aligner.flush()
+            if ask_device:
+                self._losses.copy(self._collected, at_once=flush)
             interval = _CODE_INTERVAL if self._number < ALWAYS_SPLIT else _LATER_CODE_INTERVAL
             if flush or self._collected - self._code_given > interval:
                 self._code_given, self._context.reports.code = self._collected, self.adder.ledger.largest()
@@ -152,6 +155,9 @@ class Books:
                     raise
             if step.tokens and not facts.logs_tokens:
                 named[keys.TOKEN_RATE_KEY] = step.tokens / seconds
+        if step.losses:
+            self._losses.add(step.losses, number, count)
+            step.losses = []
         if step.values:
             place = number if count is None else Counted(count, number)
             self._context.recorder.record_any(step.values, place, 1.0, Op.MEAN, whole=True)

@@ -63,6 +63,7 @@ class Instruments:
         self._patches: dict[tuple[str, str], Patch] = {}
         self._optimizers = Optimizers(works.timeline, works.steps, self._stepped, guard)
         self.passes = Passes(works.timeline, works.steps, works.stacks.namer, context.activity, guard)
+        self.passes.keeps_losses = "nonfinite" not in context.config.disabled_checks
         self.passes.recover = self._optimizers.recover
         works.stacks.is_in_model = self.passes.is_in_model
         with contextlib.suppress(ImportError):

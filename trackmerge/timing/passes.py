@@ -30,6 +30,7 @@ from trackmerge.timing.timeline import Timeline
 # itself untouched, and also sees the model's copies.
 _CALL = "_compiled_call_impl"
 _MODULE_CALL = Module._wrapped_call_impl.__code__
+_MAX_LOSSES = 1_024  # In one step.
 _CALLER = 4  # How many frames lie between `_begin_call` and the line that calls the model.
 _queue_callback = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -57,6 +58,7 @@ class Passes:
     def __init__(
         self, timeline: Timeline, steps: Steps, namer: Namer, activity: Activity, guard: TimingGuard
     ) -> None:
+        self.keeps_losses = False
         self.in_training_step = False  # A framework says so.
         self.recover: Callable[[], None] = lambda: None  # Ends the span of an optimizer that has raised.
         self._timeline, self._steps, self._namer = timeline, steps, namer
@@ -221,6 +223,10 @@ class Passes:
             self._in_backward, self.awaits_backward, self._latest = True, False, None
             if steps.is_split:
                 self._namer.note_loop()
+            if self.keeps_losses and type(roots := arguments[0]) is tuple and len(roots) == 1:
+                loss = roots[0]
+                if type(loss) is torch.Tensor and not loss.ndim and len(steps.current.losses) < _MAX_LOSSES:
+                    steps.current.losses.append(loss.detach())
         if steps.is_split and not compiled_autograd.compiled_autograd_enabled:
             self._watch_end(run, arguments)
         return run

@@ -89,6 +89,7 @@ class Step(msgspec.Struct):
     collecting: float = 0.0  # The garbage collector's.
     flops: float = 0.0
     tokens: float = 0.0
+    losses: list[Any] = []  # The scalars on which `backward` was called.
     values: dict[str, Any] = {}  # To be logged at this step, once that is known.
 
     # Only for surveys.
@@ -105,6 +106,7 @@ class Step(msgspec.Struct):
         self.flops, self.tokens = self.flops + other.flops, self.tokens + other.tokens
         self.stepped, self.hooked = self.stepped or other.stepped, self.hooked or other.hooked
         self.has_block, self.is_split = self.has_block or other.has_block, self.is_split and other.is_split
+        self.losses += other.losses
         self.values |= other.values
         self.ended = max(self.ended, other.ended)
         if self.step is None:

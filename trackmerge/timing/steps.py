@@ -14,6 +14,7 @@ from trackmerge.timing.stopwatch import Stopwatch
 # torch's record of the collectives still has them when they are surveyed.
 ALWAYS_SPLIT, _ROUND, _BURST = 500, 64, 6
 _SHORT_STEP = 0.2
+_NONE: set[Hashable] = set()
 _MAX_OPTIMIZERS = 64  # That are remembered beside a newcomer.
 
 # A step, some of its stretches, and whether those are its last.
@@ -44,6 +45,7 @@ class Steps:
         self._lock = threading.RLock()  # Any thread may flush.
         self._entries: set[Hashable] = set()  # Of the current step.
         self._openers: set[Hashable] = set()  # Those of the latest update, before its optimizer stepped.
+        self._before_backward: set[Hashable] = set()  # Stands in for those until an optimizer is seen.
         self._counts: dict[object, int] = {}  # The latest update of each optimizer.
         self._ended = self._implied = 0
         self._has_logged = self._hooked = self._is_slow = False
@@ -54,12 +56,14 @@ class Steps:
         if self._counts:
             is_over = step.stepped and (trains or entry in self._openers)
         else:
-            is_over = entry in self._entries and not (self._hooked and span is INFERENCE and not step.hooked)
+            is_over = entry in self._entries and (span is not INFERENCE or entry in self._before_backward)
         # Between hooks a pause is no sign that a step is over, since one may hold several.
         if may_end and is_over and not (span.kind == PAUSE and self._hooked):
             self.end()
             step = self.current
         self._entries.add(entry)
+        if span is BACKWARD and not self._counts:
+            self._before_backward = set(self._entries)
         if span is INFERENCE:
             self.evaluating = entry not in self._openers
         elif not span.by_hand:
@@ -119,7 +123,11 @@ class Steps:
             self._ended += 1
             if not self._counts:
                 self._plan(self._ended)
-            self.current, self._entries = Step(self._now(), self.is_split), set()
+            self.current, self._entries, self._before_backward = (
+                Step(self._now(), self.is_split),
+                set(),
+                _NONE,
+            )
             self._hand_over(step, stretches, True)
 
     def hand_over_piece(self) -> None:

@@ -20,7 +20,7 @@ from trackmerge.timing.timeline import Timeline
 
 _STEPS = 48
 LEAST_STRIDE = 16
-_EARLY = (16, 32, 64, 128, 256)
+_EARLY = (16, 32, 64, 96, 128, 176, 224, 256)
 _BUDGET = 0.0004  # Of the job's time.
 _LEAST_COST = 0.004  # Of a survey, which the sender's thread finishes with Python's lock in hand.
 

@@ -24,6 +24,7 @@ from trackmerge.tracker import sigterm
 from trackmerge.tracker.sigterm import Effect, SigtermWatcher
 
 SIGNAL_FLUSH = 5.0  # The user's own handler has a checkpoint to save, so it is not kept waiting for long.
+EXIT_CODE_OF_A_STALL = 75  # EX_TEMPFAIL
 _GRACE = 2.0
 _FOR_EXIT_HOOKS = 20.0
 
@@ -76,8 +77,8 @@ def signalled(tracker: Hooks) -> bool:
 
 
 def dying() -> bool:
-    """A signal will end the process as soon as the trackers have closed, and no exit hook will run."""
-    return _watcher is not None and _watcher.dying
+    """A signal or a stall will end the process as soon as the trackers have closed, and no exit hook will run."""
+    return bool(end_for_stall.cache_info().currsize) or (_watcher is not None and _watcher.dying)
 
 
 def add(tracker: Hooks) -> None:
@@ -136,13 +137,19 @@ def close_all(at_exit: bool = False) -> None:
 
 
 def _on_sigterm(effect: Effect) -> None:
-    """The signal may have stopped the main thread while it holds a lock, so each tracker's work has a deadline."""
-    trackers, fatal, workers = list(_open), effect is Effect.FATAL, []
     if effect is not Effect.NONE:
-        _signalled[:] = trackers
-    for tracker in trackers:
-        work = functools.partial(tracker.close, "killed", False) if fatal else tracker.interrupt
-        timeout = tracker.close_timeout if fatal else min(tracker.close_timeout, SIGNAL_FLUSH)
+        _signalled[:] = _open
+    _finish_all("killed" if effect is Effect.FATAL else None)
+    if effect is Effect.FATAL and _lets_exit_finish:
+        time.sleep(_FOR_EXIT_HOOKS)
+
+
+def _finish_all(outcome: Outcome | None) -> None:
+    """Without an `outcome` the trackers stay open. The main thread may hold a lock, so each one has a deadline."""
+    workers = []
+    for tracker in list(_open):
+        work = functools.partial(tracker.close, outcome, False) if outcome else tracker.interrupt
+        timeout = tracker.close_timeout if outcome else min(tracker.close_timeout, SIGNAL_FLUSH)
         try:
             (worker := threading.Thread(target=work, daemon=True)).start()
         except RuntimeError:  # No thread can start, so the work is done here, with no deadline.
@@ -151,8 +158,23 @@ def _on_sigterm(effect: Effect) -> None:
             workers.append((worker, time.monotonic() + timeout + _GRACE))
     for worker, deadline in workers:
         worker.join(max(deadline - time.monotonic(), 0))
-    if fatal and _lets_exit_finish:
-        time.sleep(_FOR_EXIT_HOOKS)
+
+
+@functools.cache
+def end_for_stall() -> None:
+    """The training thread is stuck, so another one delivers the values and ends the process."""
+
+    def end() -> None:
+        began = time.monotonic()
+        _finish_all("failed")
+        # The other ranks hear the order within a frame or two. Until then, this one's end would give them errors.
+        time.sleep(max(began + _GRACE - time.monotonic(), 0))
+        for stream in (sys.stdout, sys.stderr):
+            threading.Thread(target=stream.flush, daemon=True).start()
+        time.sleep(0.1)
+        os._exit(EXIT_CODE_OF_A_STALL)
+
+    threading.Thread(target=end, name="trackmerge-exit").start()
 
 
 def _in_forked_child() -> None:

@@ -27,7 +27,7 @@ from trackmerge.rank.link import HubLink
 from trackmerge.rank.recorder import Recorder, op_named
 from trackmerge.rank.sender import Sender
 from trackmerge.rank.values import Observed, Reader, Unreadable, flatten, read_step
-from trackmerge.tracker.exits import SIGNAL_FLUSH
+from trackmerge.tracker.exits import SIGNAL_FLUSH, end_for_stall
 from trackmerge.tracker.media import leave_to_rank_zero
 from trackmerge.tracker.supervisor import WAIT_AFTER_FAILURE, HubSupervisor
 from trackmerge.tracker.targets import OpenedRuns, journal_root
@@ -191,6 +191,7 @@ class Session:
                     context.recorder.listen(self._queue_log, catch_up=True)
                 undo.callback(context.recorder.stop_listening, self._queue_log)
                 self._link = HubLink(lambda: supervisor.hub.endpoint, on_found, who.world_size)
+            context.on_exit_order = end_for_stall
             self._sender = Sender(context, who, self._link, training_thread)
             undo.callback(self._sender.begin_close, time.monotonic())  # It stops the sampler.
             with _starting():

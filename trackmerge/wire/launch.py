@@ -38,6 +38,7 @@ class Launch(msgspec.Struct):
     secret: bytes
     descriptor: int
     parent: int
+    rank_zero: int  # The same process, unless the hub has put a stand-in between them.
     may_move: bool = True
 
     def encode(self) -> bytes:
@@ -75,7 +76,7 @@ class _Child:
         self._channel, theirs = socket.socketpair()
         with theirs, contextlib.ExitStack() as on_error:
             on_error.callback(self._channel.close)
-            with _signals_blocked():
+            with signals_blocked():
                 self.process = subprocess.Popen(
                     python_command("trackmerge.hub.process"),
                     stdin=theirs.fileno(),
@@ -126,7 +127,9 @@ class HubProcess:
 
     def start(self, folder: str, manifest: Manifest) -> None:
         descriptor = self._listener.fileno()
-        self._launch = Launch(folder, manifest, self.endpoint, self._secret, descriptor, os.getpid())
+        self._launch = Launch(
+            folder, manifest, self.endpoint, self._secret, descriptor, os.getpid(), os.getpid()
+        )
         self._environment = {**os.environ, "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         self._environment["NUMPY_MADVISE_HUGEPAGE"] = "0"  # Huge pages swell a heap of short-lived arrays.
         self._child = _Child(self._launch, self._environment)
@@ -202,7 +205,7 @@ class HubProcess:
 
 
 @contextlib.contextmanager
-def _signals_blocked() -> Iterator[None]:
+def signals_blocked() -> Iterator[None]:
     """A child inherits the mask, so no signal that is meant for the job can end the hub, even while it loads."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [])
     try:

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from trackmerge.model.code import MAX_FUNCTIONS, Code
-from trackmerge.model.frames import ARRIVAL, Cells, Frame, Survey
+from trackmerge.model.frames import ARRIVAL, Cells, Crash, Death, Frame, Heartbeat, Origin, Survey
 from trackmerge.model.manifest import Address
 from trackmerge.model.pages import DeliveryStatus, Page
 from trackmerge.model.records import CELL, MAX_KEY_LENGTH, MAX_KEYS_PER_RANK, Key, Outcome
@@ -32,6 +32,7 @@ class Ack(msgspec.Struct, tag=True, omit_defaults=True):
     lacking: int = 0  # The frame was not taken, because this many before it must be sent again first.
     # The attempt's folder in the journal. It comes with each hub's first answer to a rank.
     folder: bytes = b""
+    exit: bool = False  # The job has stalled, and the rank is to end its process.
 
 
 class Drain(msgspec.Struct, tag=True):
@@ -78,7 +79,41 @@ class Configure(msgspec.Struct, tag=True):
     credentials: list[dict[str, str]] = []
 
 
-Request = Drain | Fetch | Configure
+class Testimony(msgspec.Struct, tag=True):
+    """From a rank's witness: how the rank has died, or the error that it could not deliver itself."""
+
+    origin: Origin
+    step: int | None
+    death: Death | None
+    crash: Crash | None
+    # Its last log that had values which were not finite.
+    odd_time: float = 0.0
+    odd_step: int = 0
+    odd_values: list[tuple[Key, float]] = []
+
+    def frame(
+        self, origin: Origin | None, sequence: int, beat: Heartbeat, dropped: int, every_n_steps: int
+    ) -> Frame:
+        """From the rank's state at the hub. Values that it had sent already are left out."""
+        is_unsent = beat.step is None or self.odd_step >= beat.step
+        values = self.odd_values if is_unsent else []
+        slot = self.odd_step // every_n_steps
+        cells = [
+            (n, 0, 0, slot, self.odd_step, value, 1.0, self.odd_time) for n, (_, value) in enumerate(values)
+        ]
+        beat = msgspec.structs.replace(beat, step=beat.step if self.step is None else self.step)
+        frame = Frame(origin or self.origin, sequence, encode([key for key, _ in values]), heartbeat=beat)
+        frame.finished = Cells.pack(np.array(cells, CELL)) if cells else Cells()
+        frame.dropped, frame.death, frame.crash, frame.closed = (
+            dropped,
+            self.death,
+            self.crash,
+            self.death is None,
+        )
+        return frame
+
+
+Request = Drain | Fetch | Configure | Testimony
 Reply = Ack | Progress | Fetched
 
 encode = msgspec.msgpack.encode

@@ -74,6 +74,7 @@ class MlflowWriter(Writer):
 
     def __init__(self, address: Address, interval: float, *, owns_process: bool = False) -> None:
         super().__init__(address)
+        self._tags: dict[str, str] = {}
         self._owns_process, self._models = owns_process, LoggedModels()
         self._stored: Any = None  # A metric that the run has, which can be sent again to no effect.
         self.interval = interval
@@ -338,8 +339,14 @@ class MlflowWriter(Writer):
 
     def announce(self, finding: Finding) -> None:
         suffix = "" if finding.rank is None else f".rank_{finding.rank}"
-        text = f"{finding.title}: {finding.text}"  # MLflow shows only the beginning of a tag.
-        self.client.set_tag(self.address.run, f"trackmerge.{finding.kind}{suffix}", text[:5000])
+        # A finding that is kept up to date keeps its tag.
+        tag = self._tags.setdefault(
+            finding.subject or suffix + finding.kind, f"trackmerge.{finding.kind}{suffix}"
+        )
+        if finding.is_withdrawn:
+            self.client.delete_tag(self.address.run, tag)
+        else:  # MLflow shows only the beginning of a tag.
+            self.client.set_tag(self.address.run, tag, f"{finding.title}: {finding.text}"[:5000])
 
     def end(self, outcome: Outcome) -> None:
         # If the user has ended the run already, their status stands.

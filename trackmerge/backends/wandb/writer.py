@@ -128,7 +128,7 @@ class WandbWriter(Writer):
         self._hidden = {name for name, earlier in self._earlier.items() if earlier.hidden}
 
     def announce(self, finding: Finding) -> None:
-        if finding.rank is not None:
+        if finding.rank is not None and finding.is_news:
             self.run.alert(title=finding.title[:63], text=finding.text[:4000], level="WARN")
             self.run.status()
 

@@ -31,7 +31,7 @@ class NvidiaReader:
     ) -> None:
         self.label, self.uuid, self.number = label, uuid, number
         self.errors: dict[str, str] = {}
-        self._handle, self._wanted = handle, wanted
+        self._handle, self._wanted, self.memory_gib = handle, wanted, fields.capacity(handle)
         self._calls = [call for call in fields.CALLS if any(key.name in wanted for key in call.keys)]
         self._counters = {key: counter for key, counter in fields.COUNTERS.items() if key.name in wanted}
         self._metrics = {key: number for key, number in fields.ACTIVITY.items() if key.name in wanted}

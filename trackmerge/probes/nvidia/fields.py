@@ -41,6 +41,13 @@ def _memory_used(handle: Any) -> tuple[float]:
     return ((memory.total - memory.free - memory.reserved) / GIB,)
 
 
+def capacity(handle: Any) -> float:
+    try:
+        return _memory_used(handle)[0] + int(pynvml.nvmlDeviceGetMemoryInfo(handle).free) / GIB
+    except pynvml.NVMLError:
+        return 0.0
+
+
 def _renamed(new: str, old: str, *arguments: Any) -> Any:
     """Either the bindings or the driver may be too old for the new name."""
     try:

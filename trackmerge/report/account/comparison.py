@@ -8,8 +8,9 @@ import msgspec
 
 from trackmerge.model.code import Code, Place
 from trackmerge.model.redaction import printable
+from trackmerge.model.words import duration
 from trackmerge.report.account.whole import IN_STEPS, PARTS, Account
-from trackmerge.report.account.words import CAUSES, duration, number
+from trackmerge.report.account.words import CAUSES, number
 
 _ONCE = ("startup", "downtime", "replayed")  # These do not grow with the number of steps.
 _COMPUTE = ("forward", "backward", "optimizer")

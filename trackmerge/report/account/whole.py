@@ -14,7 +14,7 @@ from trackmerge.journal.attempt import Attempt, Status, run_name
 from trackmerge.journal.totals import PAUSES, Totals
 from trackmerge.model import keys
 from trackmerge.model.code import Code, Place, largest
-from trackmerge.model.findings import Finding
+from trackmerge.model.findings import Finding, Found
 from trackmerge.model.records import RankStatus
 from trackmerge.report.account.cards import GpuUse, cards
 from trackmerge.report.account.split import Split, split
@@ -24,15 +24,6 @@ _SAME_START = 0.2
 _LEAST_CODE_SHARE = 0.002  # Of the wall time.
 IN_STEPS = ("compute", "data", "waiting")
 PARTS = ("startup", *IN_STEPS, "evaluation", "checkpoint", "downtime", "replayed", "other")
-
-
-class Found(msgspec.Struct):
-    """A finding, as programs read it."""
-
-    kind: str
-    ranks: list[int]
-    cost: float | None
-    text: str
 
 
 class Account(msgspec.Struct):
@@ -90,8 +81,8 @@ def account(
     wall = ended - max(began, since)
     for pause, amount in (pair for each in splits for pair in each.unplaced.items()):
         seconds[pause] += min(amount, max(wall - sum(seconds.values()), 0))
-    recent = [finding for finding in findings if finding.time >= since]
-    found = Account(_balanced(seconds, wall), 0.0, _found(recent))
+    recent = [finding for finding in findings if finding.time >= since or _lasts(finding, statuses)]
+    found = Account(_balanced(seconds, wall), 0.0, list(map(Found.of, recent)))
     found.goodput = found.seconds["compute"] / (found.seconds["wall"] or 1)
     found.name, found.outcome = (
         run_name(attempts) or attempts[-1].folder.parent.name,
@@ -120,6 +111,12 @@ def account(
 
 def outcome_of(attempt: Attempt) -> str:
     return attempt.status().outcome or ("running" if attempt.running() else "stopped")
+
+
+def _lasts(finding: Finding, statuses: list[Status]) -> bool:
+    """Whether it was found earlier in the last attempt, and still holds."""
+    began = min((rank.wrapped for rank in statuses[-1].ranks if rank.wrapped), default=math.inf)
+    return finding.cost is not None and finding.until_step is None and finding.time >= began
 
 
 def _outside_steps(lives: list[_Life], since: float) -> dict[str, float]:
@@ -191,19 +188,6 @@ def _balanced(seconds: dict[str, float], wall: float) -> dict[str, float]:
     scale = min(wall / known, 1.0) if known else 1.0
     parts = {part: float(seconds[part] * scale) for part in PARTS[:-1]}
     return {"wall": wall, **parts, "other": max(wall - sum(parts.values()), 0.0)}
-
-
-def _found(findings: list[Finding]) -> list[Found]:
-    """What only follows up on a finding is added to that one's text."""
-    found: list[Found] = []
-    for finding in findings:
-        leads = {"resumed": ("stall",), "aftermath": ("crash", "lost")}.get(finding.kind)
-        if leads is None:
-            kind = "lost" if finding.kind == "cut_off" else finding.kind
-            found.append(Found(kind, sorted(finding.ranks), finding.cost, finding.text))
-        elif lead := next((each for each in reversed(found) if each.kind in leads), None):
-            lead.text += f"\nLater, {finding.text}"
-    return found
 
 
 def _add_steps(found: Account, splits: list[Split]) -> None:

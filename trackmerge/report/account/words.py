@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from trackmerge.model import keys
 from trackmerge.model.code import Code
 from trackmerge.model.redaction import printable
+from trackmerge.model.words import duration
 from trackmerge.report.account.cards import GpuUse
 from trackmerge.report.account.whole import PARTS, Account
 
@@ -27,13 +28,6 @@ _BAR = 30
 _MAX_CARDS, _MAX_FINDINGS, _MAX_FUNCTIONS = 8, 6, 6
 _LEAST_FUNCTION = 0.01  # Of the wall time.
 _WIDTH = 110
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.1f} s"
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min {rest} s" if minutes < 100 else f"{minutes // 60:,} h {minutes % 60} min"
 
 
 def number(value: float) -> str:
