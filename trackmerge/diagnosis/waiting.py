@@ -130,25 +130,27 @@ def _steps(surveys: dict[int, Survey], lags: dict[int, Table], wanted: range, wo
     length, waiting, unmeasured, collecting, host = (np.full(shape, np.nan, np.float32) for _ in range(5))
     own: dict[str, Table] = defaultdict(lambda: np.zeros(shape, np.float32))
     slots = np.full(len(numbers), -1)
-    for rank, survey in surveys.items():
-        times = np.frombuffer(survey.times, np.float32).reshape(len(survey.numbers), -1)
-        unknown = np.frombuffer(survey.unknown, bool).reshape(times.shape)
-        held_up = np.frombuffer(survey.host or bytes(times.nbytes), np.float32).reshape(times.shape)
-        waits = _waits(survey, lags[rank])
-        waits[:, survey.waits] = times[:, survey.waits]
-        rows = np.array([rows_of.get(number, -1) for number in survey.numbers])
-        kept = (rows >= 0) & np.isfinite(waits).all(axis=1)
-        rows, times, unknown, waits, held_up = (
-            rows[kept],
-            times[kept],
-            unknown[kept],
-            waits[kept],
-            held_up[kept],
+    for members in _alike(surveys):
+        survey, each = surveys[members[0]], [surveys[rank] for rank in members]
+        waits = np.stack([_waits(surveys[rank], lags[rank]) for rank in members])
+        times, held_up, unknown = (
+            np.frombuffer(b"".join(tables), kind).reshape(waits.shape)
+            for tables, kind in (
+                ([one.times for one in each], np.float32),
+                ([one.host or bytes(len(one.times)) for one in each], np.float32),
+                ([one.unknown for one in each], bool),
+            )
         )
+        waits[..., survey.waits] = times[..., survey.waits]
+        rows = np.array([rows_of.get(number, -1) for number in survey.numbers])
+        kept = (rows >= 0) & np.isfinite(waits).all(axis=2)
+        member, step = np.nonzero(kept)
+        rows, rank = rows[step], np.array(members)[member]
+        times, unknown, waits, held_up = times[kept], unknown[kept], waits[kept], held_up[kept]
         length[rows, rank] = times.sum(axis=1)
         host[rows, rank] = held_up[:, [name != "data" for name in survey.parts]].sum(axis=1)
-        collecting[rows, rank] = np.array(survey.collecting)[kept]
-        slots[rows] = np.maximum(slots[rows], np.array(survey.slots)[kept])
+        collecting[rows, rank] = np.array([one.collecting for one in each])[kept]
+        np.maximum.at(slots, rows, np.array([one.slots for one in each])[kept])
         waiting[rows, rank] = _total(survey, times - held_up, waits, unknown)
         unmeasured[rows, rank] = 0 if survey.sends else np.where(unknown, times - held_up, 0).sum(axis=1)
         work = np.where(unknown, np.nan, times - waits)
@@ -162,6 +164,16 @@ def _steps(surveys: dict[int, Survey], lags: dict[int, Table], wanted: range, wo
         for row, (number, *rest) in enumerate(zip(numbers, waiting, collecting, host, strict=True))
         if np.isfinite(length[row]).any()
     ]
+
+
+def _alike(surveys: dict[int, Survey]) -> list[list[int]]:
+    """The ranks whose surveys have the same rows and columns, and so can be worked on as one table."""
+    groups: dict[object, list[int]] = defaultdict(list)
+    for rank, each in surveys.items():
+        groups[tuple(each.numbers), tuple(each.parts), tuple(each.waits), each.recorded, each.sends].append(
+            rank
+        )
+    return list(groups.values())
 
 
 def _total(survey: Survey, times: Table, waits: Table, unknown: Table) -> Table:
