@@ -16,6 +16,8 @@ RUNS = {
     "storage": [["--json", "--log-model"]],
     "stragglers": [[]],
     "report_size": [[]],
+    "serving": [[]],
+    "long_jobs": [[]],
     "summary": [[]],
     "retention": [[]],
     "gpu": [[]],

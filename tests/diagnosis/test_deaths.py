@@ -124,6 +124,9 @@ def test_an_error_while_rank_0_is_still_opening_its_run_fails_the_job(job):
 
 
 def hanging(rank):
+    import signal
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job inherits none.
     dist = inside.group()
     with trackmerge.wrap(None, stall_timeout=3) as tracker:
         for step in range(3):

@@ -13,6 +13,7 @@ from tests.support.long_run import LongRun
 from trackmerge.backends.mlflow.backend import address_of
 from trackmerge.backends.mlflow.writer import MlflowWriter
 from trackmerge.journal.attempt import Cursor
+from trackmerge.model.findings import Finding
 from trackmerge.publish import presenter, uploader
 
 
@@ -54,6 +55,16 @@ def hub(tmp_path, store, monkeypatch, caplog):
     yield hub
     hub.presenter.close()
     hub.journal.close()
+
+
+def test_the_report_is_attached_before_its_link_and_again_soon_after_a_finding(hub):
+    hub.deliver_rows()
+    hub.start()
+    until(lambda: "[Report]" in str(hub.client.get_run(hub.writer.address.run).data.tags))
+    assert hub.attached.exists()
+    hub.journal.find(Finding("stall", 1, time.time(), 0, "Rank 1 has stalled", "It has."))
+    hub.deliver_rows()
+    until(lambda: "Rank 1 has stalled" in hub.attached.read_text(), 12)
 
 
 def refuse(*arguments, **keywords):

@@ -132,7 +132,7 @@ class Job:
 
     def warnings(self):
         """Messages, apart from those about the results. Whether a run is long enough for the last depends on load."""
-        routine = ("report is in", "charts are at", "The largest loss is")
+        routine = ("report is in", "charts are at", "For the rest: trackmerge summary")
         return [line for line in self.messages() if not any(words in line for words in routine)]
 
     def tell(self, name, value=True):

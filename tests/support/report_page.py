@@ -8,13 +8,18 @@ from click.testing import CliRunner
 
 from trackmerge.cli import main
 
-# Notes each path that is stroked, on its canvas.
+# Notes each path that is stroked and each text, on its canvas.
 _RECORDER = """
 const { lineTo } = Path2D.prototype, { stroke } = CanvasRenderingContext2D.prototype;
 Path2D.prototype.lineTo = function (x, y) { (this.corners ??= []).push([x, y]); lineTo.call(this, x, y); };
 CanvasRenderingContext2D.prototype.stroke = function (...given) {
   if (given[0]?.corners) (this.canvas.strokes ??= []).push({ colour: this.strokeStyle, corners: given[0].corners });
   stroke.apply(this, given);
+};
+const { fillText } = CanvasRenderingContext2D.prototype;
+CanvasRenderingContext2D.prototype.fillText = function (...given) {
+  (this.canvas.texts ??= []).push(given);
+  fillText.apply(this, given);
 };
 """
 _STROKES = """(node, label) => {
@@ -40,10 +45,14 @@ def command(*arguments):
     return result.stdout
 
 
+def record_drawing(page):
+    page.add_init_script(_RECORDER)
+    return page
+
+
 def open_report(page, run):
     command("report", run)
-    page.add_init_script(_RECORDER)
-    page.goto((run / "report.html").as_uri())
+    record_drawing(page).goto((run / "report.html").as_uri())
     return page
 
 
@@ -82,6 +91,16 @@ class Chart:
     def strokes(self, label):
         """The corners of each unbroken part of a line, in the units of the axes."""
         return [list(map(tuple, corners)) for corners in self.node.evaluate(_STROKES, label)]
+
+    def signs(self):
+        """The places on the x axis of each sign that stands for a value which cannot be drawn."""
+        (low, high), box, found = self.get("view"), self.get("lineChart.plot.bbox"), {}
+        for text, x, _ in self.get("lineChart.plot.ctx.canvas.texts"):
+            if text in ("✕", "▲", "▼"):
+                found.setdefault(text, []).append(
+                    round(low + (x - box["left"]) / box["width"] * (high - low), 3)
+                )
+        return found
 
     def across(self, x):
         low, high = self.get("view")

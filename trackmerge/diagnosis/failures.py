@@ -70,6 +70,7 @@ class Crashes:
         else:
             where = "before it logged a step" if step is None else f"after step {step}"
         sentences = [f"{name_rank(self._roster, rank)} raised first, {where}: {crash.summary}"]
+        sentences += [f"Your innermost line is {crash.line}"] * bool(crash.line)
         if crash.in_communication:
             sentences.append(
                 "That is a failed collective or connection, so the cause may lie on another rank."

@@ -22,6 +22,11 @@ from trackmerge.model.words import duration, list_ranks
 _OWN, _WORKERS = "process/memory_gib", "process/workers_memory_gib"
 _HOST_USED, _HOST_SHARE = "host/memory_used_gib", "host/memory_percent"
 _CARD_USED, _ALLOCATED, _PEAK = (f"gpu/memory_{name}_gib" for name in ("used", "allocated", "peak"))
+_WHOSE = {
+    _OWN: "the host memory of",
+    _WORKERS: "the host memory of the loader workers of",
+    _CARD_USED: "the GPU memory of",
+}
 _WATCHED = (_OWN, _WORKERS, _HOST_USED, _HOST_SHARE, _CARD_USED, _ALLOCATED, _PEAK)
 
 _WARM_UP = 5  # Steps.
@@ -122,25 +127,32 @@ class Leaks:
             grown = by_rank.sum(axis=0) * (nodes == node)
             ranks = [rank for rank in np.argsort(-grown).tolist() if grown[rank] >= _CULPRIT * grown.max()]
             in_workers = thirds[:, 1, ranks[0]].sum() > thirds[:, 0, ranks[0]].sum()
-            whose = "the host memory of the loader workers of" if in_workers else "the host memory of"
-            yield self._finding(whose, ranks, by_node[:, node].sum() / seconds, on_hosts[node], wall)
+            yield self._finding(
+                _WORKERS if in_workers else _OWN,
+                ranks,
+                by_node[:, node].sum() / seconds,
+                on_hosts[node],
+                wall,
+            )
         sizes = np.array([rank.origin.card_gib if rank.origin else 0.0 for rank in self._roster.ranks])
         on_cards = np.where(sizes > 0, sizes - np.where(np.isnan(allocated), card_used, peak), np.nan)
         if ranks := sorted(_running_out(thirds[:, 2], on_cards, reach), key=lambda rank: on_cards[rank]):
             rate = thirds[:, 2, ranks[0]].sum() / seconds
-            yield self._finding("the GPU memory of", ranks, rate, on_cards[ranks[0]], wall)
+            yield self._finding(_CARD_USED, ranks, rate, on_cards[ranks[0]], wall)
 
-    def _finding(self, whose: str, ranks: list[int], rate: float, free: float, wall: float) -> Finding:
+    def _finding(self, key: str, ranks: list[int], rate: float, free: float, wall: float) -> Finding:
         more = f", with that of {list_ranks(ranks[1:])}," if ranks[1:] else ""
         pace = f"{rate * 3600:,.1f} GiB an hour" if rate < 1 / 60 else f"{rate * 60:,.1f} GiB a minute"
         text = (
-            f"{whose} {name_rank(self._roster, ranks[0])}{more} grows by {pace}, and will run out in about "
+            f"{_WHOSE[key]} {name_rank(self._roster, ranks[0])}{more} grows by {pace}, and will run out in about "
             f"{duration(max(free, 0) / rate)}: {max(free, 0):,.1f} GiB are free. Look for a list that keeps tensors, "
             "such as losses that are not detached, or for a cache without a limit."
         )
         title, step = f"Rank {ranks[0]} is running out of memory", self._roster.last_step
         subject = (
-            f"memory {'GPU' in whose} {'' if 'GPU' in whose else self._roster.ranks[ranks[0]].status.node}"
+            "memory of cards"
+            if key == _CARD_USED
+            else f"memory of node {self._roster.ranks[ranks[0]].status.node}"
         )
         first = self._first.setdefault(subject, (ranks[0], wall, step))
         ranks = sorted(ranks, key=lambda rank: rank != first[0])
@@ -154,6 +166,7 @@ class Leaks:
             tuple(ranks[1:]),
             since_step=first[2],
             subject=subject,
+            key=key,
         )
 
 

@@ -99,7 +99,7 @@ def _logged(points: Points, world_size: int) -> Iterator[Finding]:
         if is_everywhere:
             text = f"{key.name!r} was {value} at step {step}, on every rank that logged it, so no rank stands out."
             yield _nonfinite(
-                [], float(point["time"]), step, text, _INFINITE if np.isinf(value) else _NONFINITE
+                [], float(point["time"]), step, text, _INFINITE if np.isinf(value) else _NONFINITE, key.name
             )
             continue
         others = f", as did {len(odd) - 1} more of the {len(shares)} ranks" if len(odd) > 1 else ""
@@ -107,14 +107,23 @@ def _logged(points: Points, world_size: int) -> Iterator[Finding]:
             f"rank {rank} logged {value} for {key.name!r} at step {step}{others}. "
             "This is the run's first value that is not finite; later ones are in the charts only."
         )
-        yield _nonfinite([rank], float(point["time"]), step, text, _NONFINITE)
+        yield _nonfinite([rank], float(point["time"]), step, text, _NONFINITE, key.name)
 
 
-def _nonfinite(ranks: list[int], time: float, step: int, text: str, subject: str) -> Finding:
+def _nonfinite(ranks: list[int], time: float, step: int, text: str, subject: str, key: str = "") -> Finding:
     title = f"Rank {ranks[0]} is not finite" if ranks else "A value is not finite"
     first = ranks[0] if ranks else None
     return Finding(
-        "nonfinite", first, time, step, title, text, tuple(ranks[1:]), since_step=step, subject=subject
+        "nonfinite",
+        first,
+        time,
+        step,
+        title,
+        text,
+        tuple(ranks[1:]),
+        since_step=step,
+        subject=subject,
+        key=key,
     )
 
 

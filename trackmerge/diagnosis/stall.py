@@ -114,7 +114,9 @@ class Stalls:
             or any(rank.status.state == "lost" for rank in self._roster.ranks)
         ):
             return False
-        stirring.moves += has_moved
+        ranks = self._roster.ranks
+        is_doomed = any(0 < NEAR_TIMEOUT * r.heartbeat.nccl_timeout <= r.heartbeat.waiting for r in ranks)
+        stirring.moves += has_moved and not is_doomed
         return self._last_step != stirring.step or stirring.moves >= _LASTING
 
     @property

@@ -208,6 +208,10 @@ class Attempt:
             if position < segment.stop:
                 yield from recordlog.read(segment, position, self.report_damage)
 
+    def first_position(self) -> int:
+        """That of the oldest record which is still in the files."""
+        return min((segment.start for segment in recordlog.segments(self.folder)), default=0)
+
     def progress(self) -> Callable[[int], float]:
         """Gives a function from a position to roughly the share of the records that lies before it."""
         if size := files.size(self.old_rows.path):

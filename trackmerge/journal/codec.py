@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import io
 import zlib
+from collections.abc import Container
 from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
 
+from trackmerge.model import columns
 from trackmerge.model.code import Code
 from trackmerge.model.findings import Finding
 from trackmerge.model.records import POINT, SHARE, Key, Points, Record, Seat, Table, find_extremes
@@ -82,29 +84,42 @@ def encode(record: Record) -> tuple[bytes, bytes]:
     )
 
 
-def decode(head: bytes, tail: bytes) -> Record:
-    """With an empty tail, the record has no points."""
+def decode(head: bytes, tail: bytes, only: Container[Key] | None = None) -> Record:
+    """With an empty tail, the record has no points. With `only`, it has those of these keys."""
     fields = msgspec.structs.asdict(_read_head(head))
     fields["calls"] = unpack(fields["calls"], list[RunCall]) if fields["calls"] else []
-    record = Record(**fields)
-    if not tail:
-        return record
+    return Record(**fields, points=_points(tail, only) if tail else Points.empty())
+
+
+def times_in(tail: bytes) -> Table:
+    """Those of a record's points. It is much quicker than `decode`."""
+    layout = _read_layout(zlib.decompress(_read_tail(tail).layout))
+    return np.frombuffer(layout.columns[_STORED_COLUMNS.index("time")], POINT["time"])
+
+
+def _points(tail: bytes, only: Container[Key] | None) -> Points:
     stored = _read_tail(tail)
     layout = _read_layout(zlib.decompress(stored.layout))
-    table, shares = np.zeros(len(stored.merged) // 8, POINT), np.empty(len(stored.shares) // 8, SHARE)
+    table, values = np.zeros(len(stored.merged) // 8, POINT), np.frombuffer(stored.shares, "<f8")
     for name, column in zip(_STORED_COLUMNS, layout.columns, strict=True):
         table[name] = np.frombuffer(column, POINT[name])
     table["value"] = np.frombuffer(stored.merged, "<f8")
-    shares["member"] = np.cumsum(np.frombuffer(layout.members, "<u4"), dtype=np.uint32)
-    shares["value"] = np.frombuffer(stored.shares, "<f8")
-    shares["weight"] = np.frombuffer(layout.weights, "<f8")
+    owned: Table | slice = slice(None)
+    if only is not None:
+        wanted = np.array([key in only for key in layout.keys])[table["key"]]
+        if not wanted.any():
+            return Points.empty()
+        counts = table["count"].astype(np.int64) * bool(len(values))
+        table, owned = table[wanted], columns.ranges(columns.starts_of(counts)[wanted], counts[wanted])
+    shares, weights = np.empty(len(values[owned]), SHARE), np.frombuffer(layout.weights, "<f8")
+    shares["member"] = np.cumsum(np.frombuffer(layout.members, "<u4"), dtype=np.uint32)[owned]
+    shares["value"], shares["weight"] = values[owned], weights[owned] if len(weights) > 1 else weights
     if len(shares):
         find_extremes(table, shares)
     else:
         table["min"] = table["max"] = np.nan
-    changes = np.frombuffer(layout.changes or bytes(len(shares)), np.uint8)
-    record.points = Points(layout.keys, table, shares, changes)
-    return record
+    changes = np.frombuffer(layout.changes or bytes(len(values)), np.uint8)[owned]
+    return Points(layout.keys, table, shares, changes)
 
 
 def pack(state: object) -> bytes:

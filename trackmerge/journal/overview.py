@@ -90,6 +90,7 @@ class Summariser:
         self.overview, self.windows = overview, windows
         self.position = overview.position  # After the last record that it was given.
         self.key_changes = 0  # Rises whenever a key, a member or a name is new.
+        self.news = 0  # Rises with each finding that a person should hear of.
         self._config = config
         self._held: deque[Record] = deque()
         self._held_cost = 0
@@ -114,6 +115,7 @@ class Summariser:
         for record in records:
             self.overview.revisions.note(record.points)
             self._note_keys(record)
+            self.news += sum(finding.is_news for finding in record.findings)
             self._held.append(record)
             self._held_cost += _cost(record)
             self.position = record.end

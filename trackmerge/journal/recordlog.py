@@ -11,7 +11,7 @@ import contextlib
 import math
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -21,7 +21,7 @@ import numpy as np
 from trackmerge.journal import blocks, codec, files
 from trackmerge.journal.blocks import Appender, Damage
 from trackmerge.model.notices import Once
-from trackmerge.model.records import Change, Record
+from trackmerge.model.records import Change, Key, Record
 
 _MEMORY_BYTES = 64 * 2**20
 _BLOCK_OVERHEAD = 300
@@ -51,7 +51,12 @@ def segments(folder: Path) -> list[Segment]:
 
 
 def read(
-    segment: Segment, position: int, on_damage: Callable[[Path, int], None], *, points: bool = True
+    segment: Segment,
+    position: int,
+    on_damage: Callable[[Path, int], None],
+    *,
+    points: bool = True,
+    only: Container[Key] | None = None,
 ) -> Iterator[Record]:
     """Yields the segment's records from `position` on. A damaged header costs the rest, and other damage one record."""
     try:
@@ -59,7 +64,7 @@ def read(
             if end <= position:
                 continue
             try:
-                record = codec.decode(block.head(), block.tail() if points else b"")
+                record = codec.decode(block.head(), block.tail() if points else b"", only)
             except (Damage, *codec.UNREADABLE):
                 on_damage(segment.path, block.start)
                 continue
@@ -67,6 +72,17 @@ def read(
             yield record
     except Damage as damage:
         on_damage(segment.path, damage.offset)
+
+
+def time_span(path: Path) -> tuple[float, float]:
+    """The earliest and the latest time of a segment's points, as far as it can be read."""
+    first, last = math.inf, -math.inf
+    with contextlib.suppress(Damage):
+        for block in blocks.scan(path):
+            with contextlib.suppress(Damage, *codec.UNREADABLE):
+                times = codec.times_in(block.tail())
+                first, last = min(first, times.min()), max(last, times.max())
+    return first, last
 
 
 class Torn(NamedTuple):

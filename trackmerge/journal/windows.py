@@ -6,13 +6,14 @@ The journal folds its oldest records into these, and the report draws them.
 from __future__ import annotations
 
 from collections.abc import Container
+from dataclasses import replace
 from typing import NamedTuple
 
 import msgspec
 import numpy as np
 
 from trackmerge.journal.grid import LEAST_WIDTH, WINDOW, Grid, Grids
-from trackmerge.model.records import Key, Points, Scope, Table
+from trackmerge.model.records import POINT, Key, Points, Scope, Table, find_extremes
 
 # These bound the report's size as well as the memory: about 4 bytes a cell and 160 a window.
 _CELLS = 1_900_000
@@ -53,14 +54,18 @@ class Windows(msgspec.Struct):
             points, numbers = points.take(np.flatnonzero(~homeless)), numbers[~homeless]
         if not len(table := points.table):
             return
-        windows, indices = _single_windows(points), np.arange(len(table))
+        broken = np.flatnonzero(table["nonfinite"])
+        table = _with_finite_extremes(points) if len(broken) and len(points.shares) else table
+        windows, indices = _single_windows(replace(points, table=table)), np.arange(len(table))
         windows["key"] = numbers
         members, values, counts = self._shares_of(points)
         self.shares.add(windows, np.repeat(indices, counts), members, values, self._share_width)
         self.shares.narrow(self._share_width)  # Keys may just have gained members.
-        summaries = np.concatenate([table["value"], table["min"], table["max"]])
-        rows = np.repeat(np.arange(3), len(table))
-        self.summaries.add(windows, np.tile(indices, 3), rows, summaries, self._summary_width)
+        # The minimum's row also notes that some member's value was not finite.
+        summaries = np.concatenate([table["value"], table["min"], table["max"], np.full(len(broken), np.nan)])
+        rows = np.repeat([0, 1, 2, 1], [len(table)] * 3 + [len(broken)])
+        owners = np.append(np.tile(indices, 3), broken)
+        self.summaries.add(windows, owners, rows, summaries, self._summary_width)
 
     def add_windows(self, other: Windows, attempt: int | None = None, without: Container[Key] = ()) -> None:
         """With an `attempt`, the other's windows count as that one's. The keys in `without` are left out."""
@@ -135,6 +140,17 @@ def _joined(grids: list[Grid], width: int) -> Grid:
     whole.lap_shifts = np.array([max(grid.lap_shift for grid in grids)])
     whole.add_grids(grids, [0] * len(grids), width, None)
     return whole.split()[0]
+
+
+def _with_finite_extremes(points: Points) -> Table:
+    """The points' table, where a NaN or an infinity hides no other member's value."""
+    table, counts, values = points.table.copy(), points.counts, points.shares["value"]
+    for name, neutral in (("min", np.inf), ("max", -np.inf)):
+        shares, found = points.shares.copy(), np.zeros(len(table), POINT)
+        shares["value"], found["count"] = np.where(np.isfinite(values), values, neutral), counts
+        find_extremes(found, shares)
+        table[name], table[f"{name}_member"] = found[name], found[f"{name}_member"]
+    return table
 
 
 def _single_windows(points: Points) -> Table:

@@ -136,6 +136,7 @@ class Roster:
         rank.sequence, rank.dropped, rank.heartbeat = frame.sequence, frame.dropped, frame.heartbeat
         if frame.crash:
             self.crashes.setdefault(status.rank, frame.crash)
+            status.raised = True
         beat = frame.heartbeat
         self.on_nccl = self.on_nccl or beat.nccl_timeout > 0
         status.step, status.phase = beat.step, beat.phase

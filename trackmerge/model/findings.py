@@ -44,6 +44,7 @@ class Finding(msgspec.Struct, frozen=True):
     since_step: int | None = None
     until_step: int | None = None  # None while it lasts.
     subject: str = ""
+    key: str = ""  # Whose chart shows it best, if the kind and the phase do not say.
     is_minor: bool = False  # It has changed too little for anyone to be told again.
     is_withdrawn: bool = False  # It has turned out to be nothing.
 

@@ -122,6 +122,7 @@ class Crash(msgspec.Struct, omit_defaults=True):
     traceback: str = ""
     in_communication: bool = False  # A connection or a collective failed.
     out_of_memory: bool = False
+    line: str = ""  # The innermost of the user's own in the traceback.
 
 
 class Death(msgspec.Struct, omit_defaults=True):

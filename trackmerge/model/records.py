@@ -341,6 +341,7 @@ class RankStatus(msgspec.Struct):
     peak_flops: float = 0.0
     instrumented: bool = False
     counts_from_zero: bool = False
+    raised: bool = False  # It has ended with an error.
 
 
 class Chart(NamedTuple):

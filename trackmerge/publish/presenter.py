@@ -12,6 +12,7 @@ from trackmerge.backends import registry
 from trackmerge.backends.view import reason
 from trackmerge.backends.writer import Writer
 from trackmerge.journal.attempt import Attempt, attempts
+from trackmerge.journal.overview import Summariser
 from trackmerge.journal.upkeep import Upkeep
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.notices import Once
@@ -34,7 +35,8 @@ _READ_INTERVAL = 1.0
 _RETRY = 0.2
 # Updates grow rarer: the gap is a share of the job's age, between these bounds in seconds.
 _VIEW_GAP = (0.1, 2.0, 60.0)
-_REPORT_GAP = (0.5, 60.0, 1800.0)
+_REPORT_GAP = (0.5, 15.0, 1800.0)
+_AFTER_FINDING = 3.0  # The least gap before the report is written again for a finding.
 # After this long at close it gives up, as when a job ends while a large earlier attempt is still being read.
 _PATIENCE = 10.0
 _LEAST_FOR_VERDICT = 60.0
@@ -59,6 +61,7 @@ class Presenter:
         self._verdict = ""
         self._began = self._viewed = self._reported = time.monotonic()
         self._shown = (0, 0)  # The keys' version and the number of views, when the views were last updated.
+        self._in_report: tuple[int, int] | None = None  # Likewise the count of findings, and of trackers.
         self._asked: float | None = None  # A last update is known by its deadline.
         self._answered: float | None = None
         self._asked_at = 0.0
@@ -72,8 +75,8 @@ class Presenter:
     def add(self, writer: Writer) -> None:
         if view := registry.backend_of(writer.address).view(writer, live=True):
             route = Route(view, writer.address, self._attempt, self._manifest.sinks.index(writer.address))
-            self._views.append(ViewUploader(route))
             self._reports.append(ReportUploader(route, self._path))
+            self._views.append(ViewUploader(route, self._reports[-1]))
             self._figures.append(FiguresUploader(route))
             self._uploaders += [self._views[-1], self._reports[-1], self._figures[-1]]
 
@@ -157,8 +160,9 @@ class Presenter:
             ):
                 self._shown, self._viewed = current, now
                 (inventory := earlier.inventory.copy()).add(self._attempt, summariser.overview)
-            if last or _due(self._reported, now, self._began, _REPORT_GAP):
+            if last or self._is_report_due(summariser, now):
                 self._reported, complete = now, summariser.completed()
+                self._in_report = summariser.news, len(self._reports)
         contents = earlier.followed_by(self._attempt, complete) if complete else None
         if inventory and (charts := contents.charts() if contents and last else inventory.charts()):
             for view in self._views:
@@ -167,6 +171,12 @@ class Presenter:
             self._update_report(contents, coverage)
             if last:
                 self._update_figures(contents, coverage)
+
+    def _is_report_due(self, summariser: Summariser, now: float) -> bool:
+        if self._in_report is None or self._in_report[1] != len(self._reports):
+            return summariser.position > 0
+        has_news = self._in_report[0] != summariser.news and now - self._reported >= _AFTER_FINDING
+        return has_news or _due(self._reported, now, self._began, _REPORT_GAP)
 
     def _update_figures(self, contents: RunContents, coverage: Coverage) -> None:
         try:

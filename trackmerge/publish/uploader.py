@@ -162,10 +162,14 @@ class ReportUploader(Uploader[Path]):
 
     def __init__(self, route: Route, path: Path) -> None:
         super().__init__(route, "report", f"It is kept as {path}")
+        self.was_tried = threading.Event()
         self.start()
 
     def _send(self, content: Path, last: bool) -> None:
-        self.route.view.attach(content, last=last)
+        try:
+            self.route.view.attach(content, last=last)
+        finally:
+            self.was_tried.set()
 
 
 class FiguresUploader(Uploader[dict[str, float]]):
@@ -181,13 +185,13 @@ class FiguresUploader(Uploader[dict[str, float]]):
 
 
 class ViewUploader(Uploader[tuple[list[Chart], list[Series]]]):
-    """Keeps the saved view up to date, and says once where it is."""
+    """Keeps the saved view up to date, and says once where it is. It links to the report, so that goes first."""
 
-    def __init__(self, route: Route) -> None:
+    def __init__(self, route: Route, report: ReportUploader) -> None:
         later = f"trackmerge view {shlex.quote(str(route.attempt.folder.parent))}"
         super().__init__(route, "saved view", f"Try again with: {later}")
         self.link: Link | None = None
-        self.announced = False
+        self.announced, self._report = False, report
         if first := route.view.waits_for:
             self.link, self._stopped = Link(f"the link that this prints after `{first}`: {later}"), True
         else:
@@ -202,6 +206,8 @@ class ViewUploader(Uploader[tuple[list[Chart], list[Series]]]):
         self.route.view.prepare()
 
     def _send(self, content: tuple[list[Chart], list[Series]], last: bool) -> None:
+        if not self.link:
+            self._report.was_tried.wait(_GRACE / 2 if last else 2 * _GRACE)
         self.link = self.route.view.show(*content)
         if not last:  # At close it follows the report's path.
             self.announce()

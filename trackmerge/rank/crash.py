@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import linecache
 import sys
 import time
 import traceback
 
+from trackmerge.model.code import is_users
 from trackmerge.model.frames import Crash
 from trackmerge.model.notices import FailOpen
 from trackmerge.model.redaction import printable, without_credentials
 from trackmerge.probes import cuda
 
-_HEAD, _TAIL = 1_000, 2_400  # Characters of a long traceback. W&B and MLflow cut a text off after 4,000.
+_HEAD, _TAIL = 800, 2_200  # Characters of a long traceback. W&B and MLflow cut a text off after 4,000.
 _HEADLINE = 150
 _MAX_CHAIN = 32
 _MEETING = 0.5  # For the training thread to run into a CUDA error that another thread has met first.
@@ -63,8 +65,28 @@ def _add_details(crash: Crash, error: BaseException, with_traceback: bool) -> No
         crash.summary = _headline(_clean("".join(told.format_exception_only())))
         if of_card not in crash.summary:
             crash.summary += f" Its card had failed with: {_clean(of_card)[:200]}"
-        text = _clean("".join(told.format()))
-        crash.traceback = text if len(text) <= _HEAD + _TAIL else f"{text[:_HEAD]}\n  [...]\n{text[-_TAIL:]}"
+        crash.line = next(filter(None, map(_users_line, chain)), "")
+        crash.traceback = _shortened(_clean("".join(told.format())))
+
+
+def _users_line(error: BaseException) -> str:
+    """The innermost one."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file = frame.f_code.co_filename
+        if is_users(file, str(frame.f_globals.get("__name__"))):
+            source = _headline(_clean(linecache.getline(file, line)))
+            return _clean(f"{file}:{line}, in {frame.f_code.co_name}") + f": {source}" * bool(source)
+    return ""
+
+
+def _shortened(text: str) -> str:
+    """Without its middle. It is cut between lines, or in a very long line between words."""
+    if len(text) <= _HEAD + _TAIL:
+        return text
+    head, tail = text[:_HEAD], text[-_TAIL:]
+    head = head.rpartition("\n")[0] or head.rpartition(" ")[0]
+    tail = tail.partition("\n")[2] or tail.partition(" ")[2]
+    return f"{head}\n  [...]\n{tail}"
 
 
 def _headline(message: str) -> str:

@@ -171,7 +171,8 @@ def _training_frames(thread: int) -> list[FrameType]:
 
     On a GPU, autograd runs hooks and functions on threads of its own, which Python did not start.
     """
-    frames = sys._current_frames()
+    # With this thread's own frame among them, a cycle would keep the user's frames and their tensors alive.
+    frames = {other: top for other, top in sys._current_frames().items() if other != threading.get_ident()}
     if (top := frames.get(thread)) is None:
         return []
     if _AUTOGRAD not in top.f_code.co_filename:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import time
@@ -14,11 +13,14 @@ from typing import Any
 import msgspec
 
 from trackmerge.journal.attempt import Attempt, run_name
+from trackmerge.model.findings import Finding
+from trackmerge.report import packing
 from trackmerge.report.account import words
 from trackmerge.report.contents import RunContents
+from trackmerge.report.findings import Told
 from trackmerge.report.gaps import folded_notes, gaps
 from trackmerge.report.inventory import COLOURS
-from trackmerge.report.packing import packed
+from trackmerge.report.states import job_state, rank_states
 
 FILE_NAME = "report.html"
 _MAX_FINDINGS = 200
@@ -32,6 +34,7 @@ _SCRIPTS = (
     "tips",
     "input",
     "card",
+    "head",
     "page",
 )
 
@@ -47,13 +50,18 @@ def write(contents: RunContents, path: Path) -> None:
 
 
 def render(contents: RunContents) -> str:
-    # Names reach the page as JSON only, and without "<" nothing in it can end the script element.
-    data = json.dumps(_describe(contents), separators=(",", ":")).replace("<", "\\u003c")
+    return page(describe(contents))
+
+
+def page(description: str, *, live: bool = False) -> str:
+    """A `live` page asks its server for what is new. Any other may make no request at all."""
+    scripts = (*_SCRIPTS, "live") if live else _SCRIPTS
     return Template(_asset("report.html")).substitute(
         licence=_asset("uplot/LICENSE"),
+        connect="'self'" if live else "'none'",
         style=_asset("uplot/uPlot.min.css") + _asset("report.css"),
-        script="\n".join(_asset(f"{name}.js") for name in _SCRIPTS),
-        data=data,
+        script="\n".join(_asset(f"{name}.js") for name in scripts),
+        data=description,
     )
 
 
@@ -61,25 +69,34 @@ def _asset(name: str) -> str:
     return (resources.files("trackmerge.report") / "page" / name).read_text(encoding="utf-8")
 
 
-def _describe(contents: RunContents) -> dict[str, Any]:
-    windows, metrics = contents.windows, contents.inventory.metrics()
-    findings = contents.findings()
-    # Other ranks may log while rank 0 is still opening the run.
-    first_value = float(windows.summaries.windows["start"].min(initial=math.inf))
-    started = min(
-        [
-            contents.attempts[0].started(time.time()),
-            first_value,
-            *(each.finding.time for each in findings),
-        ]
-    )
+def describe(contents: RunContents) -> str:
+    """The page's data. Names reach it as JSON only, and without "<" nothing in that can end its element."""
+    return msgspec.json.encode(_facts(contents)).decode().replace("<", "\\u003c")
+
+
+def started(contents: RunContents) -> float:
+    """The page's times count from here. Other ranks may log while rank 0 is still opening the run."""
+    first_value = float(contents.windows.summaries.windows["start"].min(initial=math.inf))
+    found = (each.finding.time for each in contents.findings())
+    return min([contents.attempts[0].started(time.time()), first_value, *found])
+
+
+def _facts(contents: RunContents) -> dict[str, Any]:
+    windows, metrics, attempts = contents.windows, contents.inventory.metrics(), contents.attempts
+    findings, began = contents.findings(), started(contents)
+    statuses = [attempt.status() for attempt in attempts]
+    steps = [rank.step for rank in statuses[-1].ranks if rank.step is not None]
+    starts_again = any(rank.counts_from_zero for status in statuses[1:] for rank in status.ranks)
     return {
-        "name": run_name(contents.attempts),
-        "run": contents.attempts[-1].folder.parent.name,
-        "attempts": [attempt.folder.name for attempt in contents.attempts],
-        "started": started,
+        "name": run_name(attempts),
+        "run": attempts[-1].folder.parent.name,
+        "attempts": [attempt.folder.name for attempt in attempts],
+        "beginnings": packing.beginnings(windows, len(attempts), began),
+        "state": job_state(attempts[-1], _findings_of(findings, len(attempts) - 1)),
+        "step": max(steps, default=None),
+        "started": began,
         "written": time.time(),
-        "ranks": _ranks(contents.attempts),
+        "ranks": _ranks(attempts, findings),
         "findings": [
             {**msgspec.to_builtins(finding), "ranks": finding.ranks, "attempt": attempt, "decisive": decisive}
             for finding, attempt, decisive in findings[:_MAX_FINDINGS]
@@ -87,8 +104,12 @@ def _describe(contents: RunContents) -> dict[str, Any]:
         "notes": _notes(contents, sum(key not in windows.numbers for m in metrics for key in m.keys)),
         "account": _account(contents),
         "colours": COLOURS,
-        **packed(metrics, windows, started),
+        **packing.packed(packing.curves_of(metrics, windows), began, steps_continue=not starts_again),
     }
+
+
+def _findings_of(findings: list[Told], attempt: int) -> list[Finding]:
+    return [each.finding for each in findings if each.attempt == attempt]
 
 
 def _account(contents: RunContents) -> dict[str, Any] | None:
@@ -104,13 +125,15 @@ def _account(contents: RunContents) -> dict[str, Any] | None:
     }
 
 
-def _ranks(attempts: list[Attempt]) -> list[dict[str, Any]]:
+def _ranks(attempts: list[Attempt], findings: list[Told]) -> list[dict[str, Any]]:
     """A row for each rank and each series of attempts that it spent in one place, and ended in one state."""
     rows: list[dict[str, Any]] = []
     latest: dict[tuple[object, ...], dict[str, Any]] = {}
     for number, attempt in enumerate(attempts):
-        for status in attempt.status().ranks:
-            facts = {name: getattr(status, name) for name in ("rank", "node", "host", "gpu", "state")}
+        for status, state in rank_states(attempt, _findings_of(findings, number)):
+            facts = {name: getattr(status, name) for name in ("rank", "node", "host", "gpu")} | {
+                "state": state
+            }
             row = latest.get(identity := tuple(facts.values()))
             if row is None or row["last"] != number - 1:
                 rows.append(row := {**facts, "first": number})

@@ -19,18 +19,48 @@ _LARGEST = 1e38  # Two such values still differ by less than the largest float32
 _Rosters = dict[tuple[bool, bytes], tuple[int, dict[str, Any]]]
 
 
-def packed(metrics: list[Metric], windows: Windows, started: float) -> dict[str, Any]:
-    """The charts, and the lists of members that they refer to. Times count from `started`."""
+def curves_of(metrics: list[Metric], windows: Windows) -> list[tuple[Metric, Curve]]:
     curves = windows.curves()
     found = ((metric, [curves[key] for key in metric.keys if key in curves]) for metric in metrics)
-    shown = [(metric, windows.joined(own)) for metric, own in found if own]
+    return [(metric, windows.joined(own)) for metric, own in found if own]
+
+
+def packed(shown: list[tuple[Metric, Curve]], started: float, *, steps_continue: bool) -> dict[str, Any]:
+    """The charts, and the lists of members that they refer to. Times count from `started`.
+
+    Unless each attempt's steps continue those of the one before, only time puts the attempts in order.
+    """
     rough = sum(curve.shares.cells["low"].size for _, curve in shown) > _FULL_PRECISION_CELLS
     rosters: _Rosters = {}
-    charts = [
-        {**_chart(metric, curve, started, rough), "roster": _roster(metric.keys[0], curve.shares, rosters)}
-        for metric, curve in shown
-    ]
+    charts = []
+    for metric, curve in shown:
+        by_step = steps_continue and not metric.keys[0].sampled and not _repeats_steps(curve.summary)
+        roster = _roster(metric.keys[0], curve.shares, rosters)
+        charts.append(
+            {**_chart(metric), **grids(curve, started, by_step=by_step, rough=rough), "roster": roster}
+        )
     return {"rosters": [roster for _, roster in rosters.values()], "charts": charts}
+
+
+def grids(curve: Curve, started: float, *, by_step: bool, rough: bool = False) -> dict[str, Any]:
+    return {
+        "byStep": by_step,
+        "summary": _grid(curve.summary, started, rough=False, peaks="step" if by_step else "time"),
+        "shares": _grid(curve.shares, started, rough=rough),
+    }
+
+
+def beginnings(windows: Windows, attempts: int, started: float) -> list[dict[str, float | None]]:
+    """When each attempt's values begin, and at which step of the key that it has logged most often."""
+    table = windows.summaries.windows
+    has_steps = np.array([not key.sampled for key in windows.numbers], bool)[table["key"]]
+    found: list[dict[str, float | None]] = []
+    for is_own in (table["attempt"] == attempt for attempt in range(attempts)):
+        own = table[is_own & has_steps]
+        usual = own[own["key"] == np.bincount(own["key"], own["points"], 1).argmax()]
+        time = float(table["start"][is_own].min()) - started if is_own.any() else None
+        found.append({"time": time, "step": int(usual["first"].min()) if len(usual) else None})
+    return found
 
 
 def _roster(key: Key, grid: Grid, rosters: _Rosters) -> int:
@@ -52,20 +82,16 @@ def _by_rank(grid: Grid) -> Table:
     return np.argsort(grid.members & RANK_MASK, kind="stable")
 
 
-def _chart(metric: Metric, curve: Curve, started: float, rough: bool) -> dict[str, Any]:
+def _chart(metric: Metric) -> dict[str, Any]:
     key = metric.keys[0]
-    by_step = not key.sampled and not _repeats_steps(curve.summary)
     return {
         "title": metric.title,
         "section": metric.section,
         "sampled": key.sampled,
         "users": key.scope == Scope.USER,
         "subject": "" if key.scope == Scope.USER else key.subject,
-        "byStep": by_step,
         "merged": None if metric.parts else _MERGED_LABELS.get(key.op, "mean"),
         "shared": key.op == Op.SAME or key.is_copy,
-        "summary": _grid(curve.summary, started, rough=False, peaks="step" if by_step else "time"),
-        "shares": _grid(curve.shares, started, rough=rough),
     }
 
 
@@ -80,14 +106,13 @@ def _repeats_steps(grid: Grid) -> bool:
 def _grid(grid: Grid, started: float, *, rough: bool, peaks: str = "") -> dict[str, Any]:
     """Columns are in the order of time. With `peaks`, each says on that axis where its extremes lie, and whose.
 
+    The cells hold the finite values, and a bit in `broken` says that there were others too.
     A value is `cell * scale`. Rough cells are the upper halves of float32s, and count from their column's median.
     """
     order = np.lexsort((grid.windows["first"], grid.windows["start"], grid.windows["attempt"]))
     columns, cells = grid.windows[order], np.ix_(order, _by_rank(grid))
-    # The page takes a `high` of infinity for a value that is not finite.
-    low, high = grid.cells["low"][cells], np.where(grid.cells["nonfinite"], np.inf, grid.cells["high"])[cells]
-    finite_high = np.where(np.isinf(high), low, high)
-    scale = max(float(np.fmax.reduce(np.abs([low, finite_high]), None, initial=0)) / _LARGEST, 1.0)
+    low, high, broken = (grid.cells[name][cells] for name in ("low", "high", "nonfinite"))
+    scale = max(float(np.fmax.reduce(np.abs([low, high]), None, initial=0)) / _LARGEST, 1.0)
     places = [columns["first"], columns["last"], columns["start"] - started, columns["end"] - started]
     counts = [columns["attempt"], columns["lap"], columns["points"]]
     if peaks:
@@ -95,7 +120,7 @@ def _grid(grid: Grid, started: float, *, rough: bool, peaks: str = "") -> dict[s
         counts += [columns[end]["member"] for end in ("min", "max")]
     base = _medians(low) if rough else np.zeros(len(columns))
     if rough:
-        places += [base, np.fmin.reduce(low, axis=1), np.fmax.reduce(finite_high, axis=1)]
+        places += [base, np.fmin.reduce(low, axis=1), np.fmax.reduce(high, axis=1)]
     offset, same = base[:, None] / scale, np.array_equal(low, high, equal_nan=True)
     return {
         "width": len(columns),
@@ -105,6 +130,7 @@ def _grid(grid: Grid, started: float, *, rough: bool, peaks: str = "") -> dict[s
         "rough": rough,
         "low": _cells(low / scale - offset, rough),
         "high": None if same else _cells(high / scale - offset, rough),
+        "broken": _text(np.packbits(broken > 0, bitorder="little")) if broken.any() else None,
     }
 
 

@@ -18,6 +18,7 @@ from trackmerge.model.findings import Finding, latest
 from trackmerge.model.records import PART_SHIFT, RANK_MASK, Points, RankStatus, Scope
 from trackmerge.model.redaction import printable
 from trackmerge.report.findings import arrange
+from trackmerge.report.states import job_state, rank_states
 
 # A column appears once some rank has a value for it.
 _STATS = {
@@ -39,6 +40,7 @@ class RankTable:
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
         self._findings: list[Finding] = []
+        self._states: dict[int, str] = {}
         self._blamed: set[int] = set()
         self._findings_read: int | None = None
         self._points_read = 0
@@ -67,10 +69,12 @@ class RankTable:
             for points in self._revisions.resolve([record]):
                 self._note(points)
             self._points_read = record.end
-        state = "running" if running else status.outcome or f"not closed; last heartbeat: {_ago(status.time)}"
+        findings = [each.finding for each in arrange([(self._findings, status.outcome or "")])]
+        state: str = job_state(self.attempt, findings)
+        state = state if running or status.outcome else f"not closed; last heartbeat: {_ago(status.time)}"
+        self._states = {rank.rank: own for rank, own in rank_states(self.attempt, findings)}
         count = f"{len(status.ranks):,} rank{'' if len(status.ranks) == 1 else 's'}"
         head = [Text(f"{printable(self.attempt.folder.parent.name)}: {count}, {state}", "bold")]
-        findings = [each.finding for each in arrange([(self._findings, status.outcome or "")])]
         self._blamed = {rank for each in findings if each.until_step is None for rank in each.ranks}
         head += _finding_lines(findings, brief=height is not None)
         ranks = status.ranks
@@ -123,7 +127,12 @@ class RankTable:
             words = title in ("host", "state", "phase")
             table.add_column(title, justify="left" if words else "right", no_wrap=True, max_width=40)
         for rank in ranks:
-            cells = [rank.rank, rank.host, rank.state, "" if rank.step is None else rank.step]
+            cells = [
+                rank.rank,
+                rank.host,
+                self._states.get(rank.rank, rank.state),
+                "" if rank.step is None else rank.step,
+            ]
             cells += [
                 *[rank.phase] * phases,
                 *(self._stat(name, rank.rank) for name in stats),

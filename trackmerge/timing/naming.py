@@ -6,19 +6,11 @@ import functools
 import inspect
 import os
 import sys
-import sysconfig
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
 
-from trackmerge.model.code import Place
+from trackmerge.model.code import Place, is_users
 
-_LIBRARIES = (
-    os.path.join(sysconfig.get_path("stdlib"), ""),
-    os.path.join(Path(__file__).parents[1], ""),
-    "<",
-)
-_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 # Modules whose frames show compiled code or a collective at work.
 _COMPUTING = ("torch._functorch", "torch._inductor", "torch._dynamo.convert", "torch.fx", "torch.distributed")
 _MAX_TEXT = 200
@@ -99,12 +91,7 @@ class Namer:
 
 
 def _is_users(frame: _Frame) -> bool:
-    return frame.module == "__main__" or not _is_library(frame.code.co_filename)
-
-
-@functools.lru_cache(4_096)
-def _is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES) or not set(_PACKAGE_FOLDERS).isdisjoint(Path(file).parts)
+    return is_users(frame.code.co_filename, frame.module)
 
 
 def _is_public(frame: _Frame) -> bool:

@@ -27,6 +27,7 @@ CAUSES = {
 _BAR = 30
 _MAX_CARDS, _MAX_FINDINGS, _MAX_FUNCTIONS = 8, 6, 6
 _LEAST_FUNCTION = 0.01  # Of the wall time.
+_SMALL_LOSS = 0.1  # Likewise.
 _WIDTH = 110
 
 
@@ -35,22 +36,24 @@ def number(value: float) -> str:
 
 
 def sentence(account: Account) -> str:
-    """On the largest loss."""
+    """On the largest loss, or that there is none to speak of."""
     seconds, wall = account.seconds, account.seconds["wall"]
     if not wall:
         return "Nothing has been logged yet."
     part = max((part for part in PARTS if part != "compute"), key=seconds.__getitem__)
+    whole = f"the run's {'last ' * bool(account.last)}{duration(wall)}"
+    if account.steps and seconds[part] < _SMALL_LOSS * wall and account.goodput > 1 - 2 * _SMALL_LOSS:
+        is_well = not account.findings and account.outcome in ("running", "finished")
+        verdict = "The job is healthy" if is_well else "Little time was lost"
+        return f"{verdict}: {account.goodput:.0%} of {whole} went to compute."
+    share = seconds[part] / wall
     code = next((each for each in account.code if each.part == part), None)
     where = (
         f", most of it in {code.place}"
         if code and part == "other" and code.seconds > seconds[part] / 2
         else ""
     )
-    return (
-        f"The largest loss is {CAUSES[part]}: {duration(seconds[part])} of the run's {'last ' * bool(account.last)}"
-        f"{duration(wall)} "
-        f"({seconds[part] / wall:.0%}){where}."
-    )
+    return f"The largest loss is {CAUSES[part]}: {duration(seconds[part])} of {whole} ({share:.0%}){where}."
 
 
 def rows(account: Account) -> list[tuple[str, str, float]]:

@@ -7,19 +7,58 @@ const MAX_NAMED = 16,
 
 class Card {
   // `page` holds what all cards share. See page.js.
-  constructor(chart, roster, page) {
-    Object.assign(this, { chart, roster, page, plots: [], switched: new Set() });
-    [this.summary, this.shares] = [chart.summary, chart.shares].map((stored) => new Grid(stored, chart.byStep));
-    this.node = element("article", "card waiting", element("header", "", element("h3", "", chart.title)));
-    Object.assign(this.node, { tabIndex: 0, ariaLabel: chart.title });
+  constructor(page) {
+    Object.assign(this, { page, plots: [], switched: new Set(), zoomed: null, detail: null, mark: null });
+    this.node = element("article", "card waiting", element("header", "", element("h3")));
+    this.node.tabIndex = 0;
+  }
+
+  // `whole` has the grids of all of the run. While a served page is zoomed in, those of a `detail` stand for them.
+  update(chart, roster) {
+    if (this.chart?.byStep !== chart.byStep) [this.zoomed, this.detail, this.mark] = [null, null, null];
+    if (this.roster?.labels.length !== roster.labels.length) this.detail = null;
+    Object.assign(this, { chart, roster, whole: this.unpacked(chart) });
+    Object.assign(this, this.whole);
+    this.node.querySelector("h3").textContent = this.node.ariaLabel = chart.title;
+    const [from, to] = [Math.min(...this.summary.from), Math.max(...this.summary.to)];
+    this.extent = to - from > 1e-3 ? [from, to] : [chart.byStep ? from - 1 : Math.max(from - 1, 0), to + 1];
+    return this;
+  }
+
+  unpacked({ summary, shares, byStep }) {
+    const grid = (stored) => new Grid(stored, byStep, this.page.beginnings);
+    return { summary: grid(summary), shares: grid(shares) };
+  }
+
+  get view() {
+    return this.zoomed ?? this.extent;
   }
 
   // One slow step or sample is ordinary, so only the user's own keys can spike.
-  compare(stepTime) {
-    const { users, section, subject } = this.chart,
-      isPhase = section === "Time" && subject;
-    this.comparison = new Comparison(this.shares, { floor: isPhase ? Math.max(stepTime / 20, 1) : 0, spikes: users });
-    this.notes = this.comparison.notes.filter((note) => this.admits(note)).map((note) => this.placed(note));
+  compare(stepTime, charts) {
+    const { users, section, subject } = this.chart;
+    this.floor = section === "Time" && subject ? Math.max(stepTime / 20, 1) : 0;
+    this.comparison = this.whole.comparison = new Comparison(this.shares, this.floor);
+    this.notes = this.comparison
+      .notes({ spikes: users, charts })
+      .filter((note) => this.admits(note))
+      .map((note) => this.placed(note));
+  }
+
+  // A name for the detail that the view needs and lacks. It changes when new values arrive within the view.
+  wantedDetail() {
+    if (!this.zoomed) return null;
+    const { from, to, points, rough } = this.whole.shares,
+      counts = points.filter((_, column) => to[column] >= this.view[0] && from[column] <= this.view[1]);
+    const name = [...this.view, counts.reduce((sum, count) => sum + count, 0)].join();
+    return (rough || counts.some((count) => count > 1)) && name !== this.detail?.name ? name : null;
+  }
+
+  setDetail(name, stored) {
+    const grids = stored && this.unpacked(stored),
+      fits = grids?.shares.height === this.roster.labels.length && stored.byStep === this.chart.byStep;
+    this.detail = { name, grids: fits ? { ...grids, comparison: new Comparison(grids.shares, this.floor) } : null };
+    this.draw();
   }
 
   admits({ member, attempt }) {
@@ -69,42 +108,54 @@ class Card {
 
   // Null shows everything.
   zoom(view) {
+    this.setView(view);
+    this.page.onView();
+    this.draw();
+  }
+
+  setView(view) {
     const [least, most] = this.extent,
       size = view && Math.min(view[1] - view[0], most - least);
     if (view && size < (this.chart.byStep ? 1 : 0.01)) return;
     const from = view && Math.min(Math.max(view[0], least), most - size);
-    this.view = view && size < most - least ? [from, from + size] : this.extent;
-    this.draw();
+    this.zoomed = view && size < most - least ? [from, from + size] : null;
+    if (!this.zoomed) this.detail = null;
+  }
+
+  // A finding's place gets a mark, and a tenth of the run around it.
+  focusOn(place) {
+    const half = Math.max((this.extent[1] - this.extent[0]) / 20, 25);
+    this.mark = Math.min(Math.max(place, this.extent[0]), this.extent[1]);
+    this.zoom([this.mark - half, this.mark + half]);
   }
 
   build() {
-    const { summary, notes } = this,
-      [from, to] = [Math.min(...summary.from), Math.max(...summary.to)];
-    this.view = this.extent =
-      to - from > 1e-3 ? [from, to] : [this.chart.byStep ? from - 1 : Math.max(from - 1, 0), to + 1];
-    this.log = wantsLog(this);
-    this.logButton = button("log", () => Object.assign(this, { log: !this.log }).draw());
-    this.logButton.disabled = !summary.high.some((value) => value > 0 && value < Infinity);
+    this.logButton = button("log", () => Object.assign(this, { chosenLog: !this.log }).draw());
     this.resetButton = button("reset zoom", () => {
       this.node.focus({ preventScroll: true }); // The button is about to go.
       this.zoom(null);
     });
     this.node.firstChild.append(this.resetButton, this.logButton);
-    if (notes.length) {
-      const [{ member, text, attempt }] = notes,
-        others = new Set(notes.map((note) => note.member)).size - 1;
-      const more = others ? `, and ${others} more` : "";
-      this.node.append(element("p", "odd", `${this.roster.labels[member]} ${text}${this.page.during(attempt)}${more}`));
-    }
-    [this.legend, this.area, this.foot] = ["legend", "plots", "scale"].map((name) =>
+    [this.note, this.legend, this.area, this.foot] = ["odd", "legend", "plots", "scale"].map((name) =>
       this.node.appendChild(element("div", name)),
     );
     this.input = new Input(this, this.area);
     this.node.classList.remove("waiting");
   }
 
+  noteText() {
+    if (!this.notes.length) return "";
+    const [{ member, text, attempt }] = this.notes,
+      others = new Set(this.notes.map((note) => note.member)).size - 1;
+    return `${this.roster.labels[member]} ${text}${this.page.during(attempt)}${others ? `, and ${others} more` : ""}`;
+  }
+
   draw() {
     if (!this.area) this.build();
+    Object.assign(this, this.detail?.grids ?? this.whole);
+    this.logButton.disabled = !this.whole.summary.high.some((value) => value > 0);
+    this.log = this.chosenLog ?? wantsLog(this.whole);
+    this.note.textContent = this.noteText();
     this.area.style.minHeight = `${this.area.offsetHeight}px`; // Or the page would shrink and scroll meanwhile.
     this.plots.splice(0).forEach((plot) => plot.destroy());
     // From the back to the front.
@@ -120,10 +171,11 @@ class Card {
     this.heatMap = this.shares.height > 1 ? new HeatMap(this) : null;
     this.heatMap?.draw();
     this.showLegend(lines);
-    const remark = element("span", "remark", this.lineChart.cut ? "▲▼ warm-up is off the scale" : "");
+    const remark = element("span", "remark", this.lineChart.key().join(" · "));
     this.foot.replaceChildren(remark, ...(this.heatMap?.key() ?? []));
     this.logButton.ariaPressed = this.log;
-    this.resetButton.hidden = this.view === this.extent;
+    this.resetButton.hidden = !this.zoomed;
+    this.page.onDrawn(this);
   }
 
   // Few members all get a name. Of many, the odd and the highlighted ones stand out from the rest.

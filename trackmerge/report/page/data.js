@@ -34,7 +34,7 @@ function widened(halves) {
 // A column holds the lowest and highest value of each member, for one point or for several of one attempt.
 // A stretch is one pass along the axis: an attempt, or a part of one that went back to an earlier step.
 class Grid {
-  constructor(stored, byStep) {
+  constructor(stored, byStep, beginnings) {
     const width = (this.width = stored.width),
       field = (array, n) => array.subarray(n * width, (n + 1) * width);
     const places = new Float64Array(bytes(stored.places)),
@@ -47,8 +47,9 @@ class Grid {
     else [this.min, this.max] = [0, 1].map((n) => ({ x: field(places, 4 + n), id: field(counts, 3 + n) }));
     this.low = this.decode(stored.low, stored.scale);
     this.high = stored.high === null ? this.low : this.decode(stored.high, stored.scale);
+    this.bits = stored.broken && new Uint8Array(bytes(stored.broken));
     this.height = this.low.length / width;
-    this.stretches = this.divide(byStep);
+    this.stretches = this.divide(byStep, beginnings);
     this.measure();
   }
 
@@ -59,15 +60,15 @@ class Grid {
     for (let column = 0, i = 0; column < this.width; column++) {
       for (const end = i + height; i < end; i++) {
         cells[i] *= scale;
-        if (!this.rough || cells[i] === Infinity) continue;
+        if (!this.rough) continue;
         cells[i] = Math.min(Math.max(cells[i] + this.base[column], this.floor[column]), this.ceiling[column]);
       }
     }
     return cells;
   }
 
-  // From `until` on, a stretch was abandoned: a later one has logged those steps again.
-  divide(byStep) {
+  // A stretch `begins` where its attempt did, however rare the key. From `until` on, a later one has done it again.
+  divide(byStep, beginnings) {
     const stretches = [];
     for (let column = 0; column < this.width; column++) {
       const open = stretches.at(-1),
@@ -79,7 +80,11 @@ class Grid {
     for (const stretch of [...stretches].reverse()) {
       stretch.columns.sort((a, b) => this.from[a] - this.from[b]);
       stretch.until = until;
-      if (byStep) until = Math.min(until, this.from[stretch.columns[0]]);
+      const opens = stretches.find(({ attempt }) => attempt === stretch.attempt) === stretch,
+        begun = opens ? beginnings[stretch.attempt]?.[byStep ? "step" : "time"] : null;
+      // A key with an axis of its own, such as epochs, may begin before that.
+      stretch.begins = Math.min(this.from[stretch.columns[0]], begun ?? Infinity);
+      if (byStep) until = Math.min(until, stretch.begins);
     }
     return stretches;
   }
@@ -127,7 +132,12 @@ class Grid {
     return runs;
   }
 
-  // NaN where the member is absent. The second is Infinity where it logged a value that is not finite.
+  // Whether the cell has a value that is not finite.
+  broken(cell) {
+    return Boolean(this.bits && this.bits[cell >> 3] & (1 << (cell & 7)));
+  }
+
+  // Of the finite values. NaN where there is none.
   range(column, member) {
     return [this.low[column * this.height + member], this.high[column * this.height + member]];
   }

@@ -51,7 +51,7 @@ class HeatMap {
 
   // How unusual a cell is, or -1 if it is absent.
   size(cell) {
-    if (this.shares.high[cell] === Infinity) return Infinity;
+    if (this.shares.broken(cell)) return Infinity;
     const size = Math.abs(this.card.comparison.distance(cell));
     return size >= 0 ? size : -1;
   }
@@ -122,7 +122,7 @@ class HeatMap {
 
   heat(cell) {
     const { low, high } = this.shares;
-    if (high[cell] === Infinity) return [0, 0, 0];
+    if (this.shares.broken(cell)) return [0, 0, 0];
     if (this.byValue) return shade(SEQUENTIAL, this.values.share(low[cell] / 2 + high[cell] / 2));
     return shade(DIVERGING, 0.5 + this.card.comparison.distance(cell) / DEEPEST / 2);
   }

@@ -34,7 +34,7 @@ class LineChart {
   // A line has a `grid`, a `member` of it, a `stroke` and a `width`. With `top`, it is a band up to that member.
   constructor(card, lines) {
     Object.assign(this, { card, lines });
-    this.lift = card.log ? (value) => (value > 0 ? Math.log10(value) : -Infinity) : (value) => value;
+    this.lift = card.log ? (value) => Math.log10(Math.max(value, 0)) : (value) => value;
     [this.low, this.high] = this.range();
     this.ticks = (card.log ? logTicks : evenTicks)(this.low, this.high);
     this.labels = this.ticks.map((tick) => number(tick, 7));
@@ -127,9 +127,12 @@ class LineChart {
     ctx.restore();
   }
 
-  // A line stops at a value that is not finite, and where its member was absent for long.
+  // A line stops at a column whose values are all not finite, and where its member was absent for long.
   runs(line, { columns }) {
-    const present = columns.filter((column) => !Number.isNaN(this.cell(line, column)[1]));
+    const { grid, member } = line;
+    const present = columns.filter(
+      (column) => !Number.isNaN(this.cell(line, column)[1]) || grid.broken(column * grid.height + member),
+    );
     return line.grid.runs(present).flatMap((run) => {
       const parts = [[]];
       for (const column of run) {
@@ -172,6 +175,7 @@ class LineChart {
     Object.assign(ctx, { font: `${11 * devicePixelRatio}px system-ui`, textBaseline: "top" });
     this.markSpikes(ctx);
     this.markRestarts(ctx);
+    this.markFinding(ctx);
     this.markUndrawn(ctx);
   }
 
@@ -193,8 +197,9 @@ class LineChart {
     ctx.setLineDash([3 * pixel, 3 * pixel]);
     let written = bbox.left;
     for (const stretch of summary.stretches.slice(1)) {
-      const x = Math.round(this.x(summary.from[stretch.columns[0]])) + pixel / 2,
+      const x = Math.round(this.x(stretch.begins)) + pixel / 2,
         label = page.stretchName(summary, stretch);
+      if (stretch.begins < this.card.view[0] || stretch.begins > this.card.view[1]) continue;
       const width = ctx.measureText(label).width + 10 * pixel,
         before = x + width > bbox.left + bbox.width;
       ctx.stroke(new Path2D(`M${x} ${bbox.top}V${bottom}`));
@@ -204,22 +209,41 @@ class LineChart {
     }
   }
 
-  // Values that are not finite, or that lie off the scale.
-  markUndrawn(ctx) {
-    const { summary } = this.card,
-      { bbox } = this,
-      pixel = devicePixelRatio,
-      bottom = bbox.top + bbox.height;
-    ctx.textAlign = "center";
+  markFinding(ctx) {
+    if (this.card.mark === null) return;
+    const { top, height } = this.bbox;
+    Object.assign(ctx, { strokeStyle: "#d62728", lineWidth: devicePixelRatio });
+    ctx.stroke(new Path2D(`M${this.x(this.card.mark)} ${top}v${height}`));
+  }
+
+  // What is in sight and cannot be drawn: each with its place, its sign, and what that means.
+  undrawn() {
+    const { summary, view } = this.card,
+      found = [];
     for (let column = 0; column < summary.width; column++) {
-      const x = this.x(summary.from[column] / 2 + summary.to[column] / 2),
+      if (summary.to[column] < view[0] || summary.from[column] > view[1]) continue;
+      const x = summary.from[column] / 2 + summary.to[column] / 2,
         [low, high] = this.cell({ grid: summary, member: 1, top: 2 }, column);
-      const broken = [0, 1, 2].some((member) => summary.range(column, member)[1] === Infinity),
-        cut = this.cut && summary.warm[column];
-      ctx.fillStyle = broken ? "#d62728" : AXIS.stroke;
-      if (broken) ctx.fillText("✕", x, bbox.top);
-      else if (cut && this.share(high) > 1) ctx.fillText("▲", x, bbox.top);
-      if ((cut || this.lift(low) === -Infinity) && this.share(low) < 0) ctx.fillText("▼", x, bottom - 11 * pixel);
+      const cut = this.cut && summary.warm[column],
+        add = (sign, meaning) => found.push({ x, sign, meaning });
+      if ([0, 1, 2].some((member) => summary.broken(3 * column + member))) add("✕", "✕ and black: NaN or infinite");
+      else if (cut && this.share(high) > 1) add("▲", "▲▼ warm-up is off the scale");
+      if (this.lift(low) === -Infinity) add("▼", "▼ zero or less");
+      else if (cut && this.share(low) < 0) add("▼", "▲▼ warm-up is off the scale");
+    }
+    return found;
+  }
+
+  key() {
+    return [...new Set(this.undrawn().map(({ meaning }) => meaning))];
+  }
+
+  markUndrawn(ctx) {
+    const { top, height } = this.bbox;
+    ctx.textAlign = "center";
+    for (const { x, sign } of this.undrawn()) {
+      ctx.fillStyle = sign === "✕" ? "#d62728" : AXIS.stroke;
+      ctx.fillText(sign, this.x(x), sign === "▼" ? top + height - 11 * devicePixelRatio : top);
     }
   }
 }

@@ -1,26 +1,18 @@
-// Lays out the findings, the odd ranks, the cards and the table of ranks. A card is drawn when it comes into sight.
+// Lays out the cards, and holds what they share. A card is drawn when it comes into sight.
 
-const byId = (id) => document.getElementById(id);
-const report = JSON.parse(byId("data").textContent);
-const SHOWN = 5; // Of findings, of odd ranks, and of one rank's notes. The rest unfold.
-const blamedBy = (finding) => finding.ranks;
-const rowsOf = (attempt) => report.ranks.filter((row) => row.first <= attempt && attempt <= row.last);
-const hosts = report.attempts
-  .map((_, attempt) => rowsOf(attempt).filter((row) => row.host))
-  .map((rows) => ({
-    ranks: new Map(rows.map((row) => [row.rank, row.host])),
-    nodes: new Map(rows.map((row) => [row.node, row.host])),
-  }));
-const knownRanks = [...report.ranks.map((row) => row.rank), ...report.rosters.map(({ numbers }) => numbers.at(-1))];
-const mostRanks = knownRanks.reduce((most, rank) => Math.max(most, rank + 1), 0);
+let report = null;
+const cards = new Map(); // By their nodes, in the order of the page.
 
 const page = {
-  attempts: report.attempts,
-  colours: report.colours,
   pinned: new Set(),
   colouring: "difference",
+  // A served page replaces these two.
+  onView() {},
+  onDrawn() {},
 
-  host: (attempt, number, isNode) => hosts[attempt][isNode ? "nodes" : "ranks"].get(number),
+  host(attempt, number, isNode) {
+    return this.hosts[attempt]?.[isNode ? "nodes" : "ranks"].get(number);
+  },
 
   during: (attempt) => (report.attempts.length > 1 ? `, in attempt ${report.attempts[attempt]}` : ""),
 
@@ -34,7 +26,7 @@ const page = {
     const own = report.findings.filter(
       (each) => each.attempt === attempt && ["straggler", "imbalance", "heavy_stage"].includes(each.kind),
     );
-    return own.length ? new Set(own.flatMap(blamedBy)) : null;
+    return own.length ? new Set(own.flatMap((finding) => finding.ranks)) : null;
   },
 
   toggle(rank) {
@@ -56,14 +48,11 @@ const page = {
   },
 };
 
-const cards = new Map(
-  report.charts.map((chart) => new Card(chart, report.rosters[chart.roster], page)).map((card) => [card.node, card]),
-);
 const sight = new IntersectionObserver(
   (changes) => {
     for (const { target } of changes.filter((change) => change.isIntersecting)) {
       sight.unobserve(target);
-      cards.get(target).draw();
+      cards.get(target)?.draw();
     }
   },
   { rootMargin: "100px" },
@@ -73,128 +62,62 @@ function redraw() {
   for (const node of cards.keys()) sight.observe(node);
 }
 
-function folded(nodes) {
-  const later = nodes.slice(SHOWN);
-  return later.length
-    ? [
-        ...nodes.slice(0, SHOWN),
-        element("details", "", element("summary", "", `${whole(later.length)} more`), ...later),
-      ]
-    : nodes;
+// It can be called again with newer data. Each card then keeps its zoom and its switches.
+function show(data) {
+  report = data;
+  const { attempts, colours, beginnings } = report,
+    known = [...report.ranks.map((row) => row.rank), ...report.rosters.map(({ numbers }) => numbers.at(-1))];
+  const hosts = attempts
+    .map((_, attempt) => rowsOf(attempt).filter((row) => row.host))
+    .map((rows) => ({
+      ranks: new Map(rows.map((row) => [row.rank, row.host])),
+      nodes: new Map(rows.map((row) => [row.node, row.host])),
+    }));
+  const ranks = known.reduce((most, rank) => Math.max(most, rank + 1), 0);
+  Object.assign(page, { attempts, colours, beginnings, hosts, ranks });
+  updateCards();
+  for (const part of [showFacts, showAccount, showFindings, showOddRanks, showRanks, applyFilter, applyHighlight]) part();
 }
 
-function compare() {
-  const steps = [...cards.values()].find(({ chart }) => chart.section === "Time" && chart.subject === "step");
+function updateCards() {
+  const name = ({ section, title, sampled }) => `${section} ${sampled} ${title}`,
+    before = [...cards.values()];
+  const old = new Map(before.map((card) => [name(card.chart), card]));
+  cards.clear();
+  for (const chart of report.charts) {
+    const card = old.get(name(chart)) ?? new Card(page);
+    old.delete(name(chart));
+    cards.set(card.node, card.update(chart, report.rosters[chart.roster]));
+  }
+  const all = [...cards.values()],
+    steps = all.find(({ chart }) => chart.section === "Time" && chart.subject === "step");
   const stepTime = steps ? median(steps.shares.low) || 0 : 0;
-  for (const card of cards.values()) card.compare(stepTime);
-}
-
-function showFacts() {
-  const last = report.attempts.length - 1,
-    when = (seconds) => new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
-  const facts = [
-    plural(rowsOf(last).length, "rank"),
-    plural(hosts[last].nodes.size, "node"),
-    plural(cards.size, "metric"),
-  ];
-  if (last) facts.splice(0, 2, `${plural(last + 1, "attempt")}, the last with ${facts[0]} on ${facts[1]}`);
-  document.title = byId("run").textContent = report.name || report.run;
-  const times = [`started ${when(report.started)}`, `written ${when(report.written)}`];
-  byId("facts").textContent = [...facts, ...times, ...(report.name ? [`run ${report.run}`] : [])].join(" · ");
-}
-
-function showAccount() {
-  if (!report.account) return;
-  const { sentence, parts, functions, lines } = report.account, bar = element("div", "bar"), legend = element("div", "legend");
-  parts.forEach(([name, time, share], index) => {
-    if (time === "not seen") legend.append(element("span", "", `${name} not seen`));
-    if (share < 0.0005) return;
-    const piece = element("span", ""), swatch = element("i", "");
-    piece.style.flexGrow = share;
-    piece.style.background = swatch.style.background = name === "other" ? "#999" : report.colours[index];
-    bar.append(piece);
-    legend.append(element("span", "", swatch, `${name} ${time} (${Math.round(100 * share)}%)`));
+  for (const card of all) card.compare(stepTime, all.length);
+  if (all.length === before.length && all.every((card, index) => card === before[index])) return;
+  const sections = [...new Set(report.charts.map((chart) => chart.section))].map((section) => {
+    const own = all.filter((card) => card.chart.section === section).map((card) => card.node);
+    return element("section", "", element("h2", "", section), element("div", "cards", ...own));
   });
-  const [goodput, ...more] = lines.map((line) => element("p", "", line));
-  byId("account").append(element("strong", "", sentence), bar, legend, ...functions.map((line) => element("p", "function", line)), element("details", "", element("summary", "", goodput.textContent), ...more));
-  byId("account").hidden = false;
+  byId("charts").replaceChildren(...sections);
 }
 
-function findingNode({ title, text, time, attempt }) {
-  const [first, ...rest] = text.split("\n");
-  const after = element("span", "note", ` after ${duration(Math.round(time - report.started))}${page.during(attempt)}`);
-  const node = element("div", "finding", element("strong", "", title), after, element("p", "", first));
-  if (rest.length) node.append(Object.assign(element("pre", "", rest.join("\n")), { tabIndex: 0 }));
-  return node;
-}
-
-function showFindings() {
-  const notes = cards.size ? report.notes : ["Nothing has been logged.", ...report.notes];
-  byId("findings").append(
-    ...folded(report.findings.map(findingNode)),
-    ...notes.map((note) => element("p", "note", note)),
-  );
-}
-
-function noteLink({ card, note }) {
-  const link = Object.assign(element("a", "", `${card.chart.title} ${note.text}`), { href: `#${card.node.id}` });
-  link.onclick = (event) => {
-    event.preventDefault(); // In a tracker's frame, following it would leave the page.
-    if (card.node.hidden) {
-      byId("filter").value = "";
-      applyFilter();
-    }
-    if (!page.pinned.has(card.roster.numbers[note.member])) card.toggle(note.member);
+// Brings a card into sight with these ranks highlighted, and zooms in on a place if there is one.
+function reveal(card, ranks, place, isStep = card.chart.byStep) {
+  if (card.node.hidden) {
+    byId("filter").value = "";
+    applyFilter();
+  }
+  for (const rank of ranks.slice(0, MAX_STRONG)) if (!page.pinned.has(rank)) page.toggle(rank);
+  if (place !== undefined && isStep === card.chart.byStep) card.focusOn(place);
+  // Drawing changes a card's height, so those around it are drawn before the page scrolls.
+  const shown = [...cards.values()].filter(({ node }) => !node.hidden),
+    index = shown.indexOf(card);
+  for (const near of shown.slice(Math.max(index - 4, 0), index + 4)) near.draw();
+  requestAnimationFrame(() => {
+    card.node.style.scrollMarginTop = `${document.querySelector("nav").offsetHeight + 8}px`;
     card.node.scrollIntoView();
     card.node.focus({ preventScroll: true });
-  };
-  return link;
-}
-
-// Ranks that a finding blames come first, and then those with the most notes.
-function showOddRanks() {
-  const groups = new Map(),
-    blamed = new Set(report.findings.flatMap(blamedBy));
-  for (const card of cards.values()) {
-    for (const note of card.notes) {
-      const who = card.who(note.member, note.attempt) + page.during(note.attempt);
-      if (!groups.has(who))
-        groups.set(who, { who, own: [], blamed: !card.roster.nodes && blamed.has(card.roster.numbers[note.member]) });
-      groups.get(who).own.push({ card, note });
-    }
-  }
-  const sorted = [...groups.values()].sort((a, b) => b.blamed - a.blamed || b.own.length - a.own.length);
-  byId("odd").append(
-    ...folded(
-      sorted.map(({ who, own }) => element("div", "row", element("strong", "", who), ...folded(own.map(noteLink)))),
-    ),
-  );
-  byId("odd").hidden = !groups.size;
-}
-
-function showCards() {
-  [...cards.keys()].forEach((node, index) => (node.id = `chart-${index}`));
-  for (const name of new Set(report.charts.map((chart) => chart.section))) {
-    const own = [...cards.values()].filter((card) => card.chart.section === name).map((card) => card.node);
-    byId("charts").append(element("section", "", element("h2", "", name), element("div", "cards", ...own)));
-  }
-}
-
-function showRanks() {
-  for (const { rank, first, last, node, host, gpu, step, state } of report.ranks) {
-    const blamed = report.findings.some(
-      (each) => each.attempt >= first && each.attempt <= last && blamedBy(each).includes(rank),
-    );
-    const attempts = span(first, last, (attempt) => report.attempts[attempt]);
-    const cells = [button(String(rank), null), attempts, host ? node : "", host, gpu, step ?? "", state].map((cell) =>
-      element("td", "", cell),
-    );
-    const row = element("tr", blamed || !["live", "closed"].includes(state) ? "trouble" : "", ...cells);
-    row.dataset.rank = rank;
-    row.onclick = () => page.toggle(rank);
-    byId("ranks").tBodies[0].append(row);
-  }
-  byId("ranks").classList.toggle("one-attempt", report.attempts.length === 1);
+  });
 }
 
 // Every word must occur in the name. Quotes around one and a glob's stars do no harm.
@@ -205,6 +128,7 @@ function applyFilter() {
   for (const section of byId("charts").children) section.hidden = !section.querySelector(".card:not([hidden])");
   byId("no-metric").textContent =
     text && !document.querySelector(".card:not([hidden])") ? `No metric matches “${text}”.` : "";
+  page.onView();
   redraw();
 }
 
@@ -212,13 +136,14 @@ function applyHighlight() {
   const text = byId("pinned").value.trim(),
     ranges = rankRanges(text);
   page.pinned = new Set(
-    [...Array(mostRanks).keys()].filter((rank) => ranges.some(([first, last]) => first <= rank && rank <= last)),
+    [...Array(page.ranks).keys()].filter((rank) => ranges.some(([first, last]) => first <= rank && rank <= last)),
   );
-  const unknown = (text && !ranges.length) || ranges.some(([, last]) => last >= mostRanks);
+  const unknown = (text && !ranges.length) || ranges.some(([, last]) => last >= page.ranks);
   const crowded = page.pinned.size > MAX_DRAWN ? `Only the first ${MAX_DRAWN} are drawn.` : "";
-  byId("no-rank").textContent = unknown ? `The ranks are 0 to ${mostRanks - 1}. Give numbers or ranges.` : crowded;
+  byId("no-rank").textContent = unknown ? `The ranks are 0 to ${page.ranks - 1}. Give numbers or ranges.` : crowded;
   for (const row of byId("ranks").tBodies[0].rows)
     row.classList.toggle("pinned", page.pinned.has(Number(row.dataset.rank)));
+  page.onView();
   redraw();
 }
 
@@ -232,14 +157,15 @@ byId("colouring").onchange = ({ target }) => {
 for (const kind of ["scroll", "pointerdown"]) addEventListener(kind, () => page.tip([]), true);
 addEventListener("keydown", ({ key }) => key === "Escape" && page.tip([]));
 
-compare();
-showFacts();
-showAccount();
-showFindings();
-showCards();
-showOddRanks();
-showRanks();
-// This also draws the first cards. Only a change of width matters, and drawing changes the height.
+// On paper every card is in sight, and as wide as a page.
+addEventListener("beforeprint", () => {
+  document.body.classList.add("paper");
+  for (const card of cards.values()) if (!card.node.hidden) card.draw();
+});
+addEventListener("afterprint", () => document.body.classList.remove("paper"));
+
+show(JSON.parse(byId("data").textContent));
+// Only a change of width matters, and drawing changes the height.
 let laidOutFor = null;
 new ResizeObserver(([{ contentRect }]) => {
   if (contentRect.width !== laidOutFor) redraw();

@@ -36,8 +36,12 @@ function duration(seconds) {
 
 // Null where the member is absent. A rough value gets enough digits that printing adds nothing to its error.
 function cellText(grid, column, member) {
+  const parts = [finiteText(grid, column, member), grid.broken(column * grid.height + member) && "not finite"];
+  return parts.filter(Boolean).join(", and ") || null;
+}
+
+function finiteText(grid, column, member) {
   const [low, high] = grid.range(column, member);
-  if (high === Infinity) return "not finite";
   if (Number.isNaN(low)) return null;
   if (!grid.rough) return span(low, high, (value) => number(value));
   const digits = (value) => Math.ceil(Math.log10(Math.abs(value / (value - grid.base[column]))) || 0) + 5;

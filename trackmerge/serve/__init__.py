@@ -1,0 +1,1 @@
+"""`trackmerge serve`: the report of a running job, in the browser. It only reads journals."""
