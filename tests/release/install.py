@@ -58,7 +58,7 @@ def main():
         (wheel,) = Path(folder).glob("*.whl")
         for extra in (*PROGRAMS, "mlflow"):
             try_install(f"{wheel}[{extra}]" if extra else str(wheel), extra)
-    try_install(f"trackmerge[mlflow] @ git+file://localhost{ROOT}", "mlflow")  # Older pips need a host.
+    try_install(f"trackmerge-ml[mlflow] @ git+file://localhost{ROOT}", "mlflow")  # Older pips need a host.
 
 
 if __name__ == "__main__":

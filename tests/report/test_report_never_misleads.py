@@ -185,7 +185,7 @@ def test_a_healthy_run_says_so(show, tmp_path):
     job = LongRun(tmp_path, ranks=2, key_count=1)
     job.train(100)
     job.close()
-    assert show(tmp_path).inner_text("#account strong").startswith("The job is healthy: ")
+    assert show(job.attempt.folder.parent).inner_text("#account strong").startswith("The job is healthy: ")
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,8 @@
 """The `runs` layout: the user's run gets their own curves and the findings, and the rest goes beside it.
 
 A backend's writer for the runs beside takes any series, and adds no curve to the user's run. So it also works alone.
+
+They share the sink and the cursor of the user's run, so that resuming, rescuing and `sync` treat them as one.
 """
 
 from __future__ import annotations

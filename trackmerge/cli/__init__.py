@@ -38,6 +38,6 @@ class _Commands(click.Group):
 
 
 @click.group("trackmerge", cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="trackmerge", prog_name="trackmerge")
+@click.version_option(package_name="trackmerge-ml", prog_name="trackmerge")
 def main() -> None:
     """Every rank's metrics and GPU stats in one W&B or MLflow run."""

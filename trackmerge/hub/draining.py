@@ -1,4 +1,8 @@
-"""Carries out one request to publish and deliver all that the hub has."""
+"""Carries out one request to publish and deliver all that the hub has.
+
+Taking frames comes before merging them. Merging can be finished later, but a rank that has exited can hand over
+nothing.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Moves whole records of numpy tables. numpy's own ways go field by field, and cost several times as much."""
+"""Moves whole records of numpy tables. numpy's own ways go field by field, and cost several times as much.
+
+Points stay in numpy columns up to the thinner. A Python object for each would cost more than all else that the hub
+does.
+"""
 
 from __future__ import annotations
 

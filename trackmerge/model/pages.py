@@ -1,4 +1,7 @@
-"""What a forwarder fetches for its sink, and what it reports back."""
+"""What a forwarder fetches for its sink, and what it reports back.
+
+Forwarders in rank 0 fetch these from the hub, so they work when the disk does not.
+"""
 
 from __future__ import annotations
 

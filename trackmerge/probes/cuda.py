@@ -1,4 +1,8 @@
-"""What torch knows about its CUDA devices. Nothing here starts CUDA or waits for a device."""
+"""What torch knows about its CUDA devices. Nothing here starts CUDA or waits for a device.
+
+Only the training thread reads the allocator. That holds the GIL while it waits for a lock which `empty_cache` may
+hold for long.
+"""
 
 from __future__ import annotations
 

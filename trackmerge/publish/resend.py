@@ -1,4 +1,7 @@
-"""Delivers a journal when no hub is running."""
+"""Delivers a journal when no hub is running.
+
+It writes only its own files, because nothing can tell a dead hub from a suspended one.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,9 @@
 
 A frame carries values, and evidence for the hub's diagnosis. Evidence that cannot be made, or that the hub would
 refuse, is left out with one warning, so that it never costs the values beside it.
+
+A frame gives a call's step, weight and time once, since a large job's hub spends much of its time on decrypting,
+copying and storing frames.
 """
 
 from __future__ import annotations

@@ -1,4 +1,7 @@
-"""The thread that sends a rank's frames to the hub, one at a time, each until it is acknowledged."""
+"""The thread that sends a rank's frames to the hub, one at a time, each until it is acknowledged.
+
+Larger jobs send frames less often, since the hub pays for each frame, whatever it holds.
+"""
 
 from __future__ import annotations
 

@@ -53,15 +53,16 @@ def render(contents: RunContents) -> str:
     return page(describe(contents))
 
 
-def page(description: str, *, live: bool = False) -> str:
-    """A `live` page asks its server for what is new. Any other may make no request at all."""
-    scripts = (*_SCRIPTS, "live") if live else _SCRIPTS
+def page(description: str, version: str = "") -> str:
+    """A page with a `version` asks its server for a newer one. Any other may make no request at all."""
+    scripts = (*_SCRIPTS, "live") if version else _SCRIPTS
     return Template(_asset("report.html")).substitute(
         licence=_asset("uplot/LICENSE"),
-        connect="'self'" if live else "'none'",
+        connect="'self'" if version else "'none'",
         style=_asset("uplot/uPlot.min.css") + _asset("report.css"),
         script="\n".join(_asset(f"{name}.js") for name in scripts),
         data=description,
+        version=version,
     )
 
 

@@ -90,7 +90,7 @@ class Server(ThreadingHTTPServer):
     def _of_run(self, follower: Follower, part: str, given: dict[str, str]) -> _Answer:
         version, contents, description = follower.snapshot()
         if part == "":
-            return _Answer(HTTPStatus.OK, html.page(description, live=True), "text/html")
+            return _Answer(HTTPStatus.OK, html.page(description, version), "text/html")
         if part == "data" and given.get("version") == version:
             return _Answer(HTTPStatus.NO_CONTENT)
         if part == "data":

@@ -1,4 +1,8 @@
-"""Hooks and wrappers that leave no trace in a compiled graph, a copy or a pickle."""
+"""Hooks and wrappers that leave no trace in a compiled graph, a copy or a pickle.
+
+A model's call is timed through its class. torch's hooks would stay on copies, break TorchScript, and do nothing
+inside a compiled call.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Lets trackers deliver their values when SIGTERM comes. The signal then has the effect that it had without us."""
+"""Lets trackers deliver their values when SIGTERM comes. The signal then has the effect that it had without us.
+
+It is handled on a thread, since Python runs no handler while the main thread is blocked in a collective.
+"""
 
 from __future__ import annotations
 

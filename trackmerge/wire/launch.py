@@ -1,4 +1,7 @@
-"""Starts the hub process, and starts it again if it dies."""
+"""Starts the hub process, and starts it again if it dies.
+
+Rank 0 binds the socket, so `wrap` need not wait for the hub to load, and a restarted hub keeps the address.
+"""
 
 from __future__ import annotations
 

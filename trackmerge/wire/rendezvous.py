@@ -3,6 +3,9 @@
 It goes through the job's store, and through a private file on the node. The file serves jobs that have no
 process group yet, or whose group ends before a rank has looked. Either may hold the address of an earlier
 hub, so a rank keeps looking until one answers. No call here waits for a key to appear.
+
+The job's store hands over only the hub's address and key, because a store client ignores its timeout when the host
+is stopped.
 """
 
 from __future__ import annotations

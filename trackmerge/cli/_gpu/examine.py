@@ -95,7 +95,7 @@ def _meeting(host: str) -> str:
 
 def _versions() -> str:
     versions = {
-        "trackmerge": importlib.metadata.version("trackmerge"),
+        "trackmerge": importlib.metadata.version("trackmerge-ml"),
         "torch": torch.__version__,
         "CUDA": torch.version.cuda,
         "ROCm": torch.version.hip,

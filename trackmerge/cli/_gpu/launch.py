@@ -1,4 +1,7 @@
-"""Starts one process a card, and collects their results."""
+"""Starts one process a card, and collects their results.
+
+In a child process, a CUDA error or an NCCL hang is only a line of the output.
+"""
 
 from __future__ import annotations
 

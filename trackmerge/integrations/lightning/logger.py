@@ -1,4 +1,7 @@
-"""The logger that `wrap` returns."""
+"""The logger that `wrap` returns.
+
+Each logger of a list has its own tracker and hub, since loggers differ in prefix and legal characters.
+"""
 
 from __future__ import annotations
 

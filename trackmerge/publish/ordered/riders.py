@@ -1,4 +1,8 @@
-"""The series of ours that make no row, and ride in the user's: times and rates, samples, and findings."""
+"""The series of ours that make no row, and ride in the user's: times and rates, samples, and findings.
+
+Times are averaged into their row before they are thinned, since the mean of what a thinner keeps would overweight
+the spikes.
+"""
 
 from __future__ import annotations
 

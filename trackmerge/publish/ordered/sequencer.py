@@ -1,4 +1,7 @@
-"""From records to the parts of a run's rows, in the order in which they are to be written."""
+"""From records to the parts of a run's rows, in the order in which they are to be written.
+
+It follows W&B's counter to know when a row ends, and which calls W&B would discard.
+"""
 
 from __future__ import annotations
 

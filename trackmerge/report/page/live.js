@@ -2,7 +2,7 @@
 
 const POLL = 1000,
   SETTLING = 150;
-let version = "";
+let { version } = byId("data").dataset;
 
 async function poll() {
   const answer = await fetch(`data?${new URLSearchParams({ version })}`);
