@@ -24,7 +24,13 @@ def fail(*_):
 def test_a_rule_that_fails_stops_no_other_and_costs_no_value(
     tmp_path, monkeypatch, caplog, name, method, fault
 ):
-    monkeypatch.setattr(RULES[name], method, fault)
+    make = RULES[name]
+
+    def make_faulty(roster, config):
+        setattr(rule := make(roster, config), method, fault)
+        return rule
+
+    monkeypatch.setitem(RULES, name, fault if method == "__init__" else make_faulty)
     job = Simulation(tmp_path, 2)
     for step in range(5):
         for rank in job.ranks:
@@ -33,4 +39,4 @@ def test_a_rule_that_fails_stops_no_other_and_costs_no_value(
     assert job.close().history("loss") == [(step, step + 0.5) for step in range(5)]
     (warning,) = [message for message in caplog.messages if "has failed" in message]
     assert repr(name) in warning
-    assert ("first value that is not finite" in caplog.text) == (name != "nonfinite")
+    assert ("'norm' was inf at step 0" in caplog.text) == (name != "nonfinite")

@@ -68,7 +68,9 @@ def test_old_samples_give_what_the_release_of_format_2_gave(version, tmp_path, s
     run, results = shutil.copytree(SAMPLES / version, tmp_path / "run"), SAMPLES / f"{version}-results"
     assert stdout("export", run) == (results / "export.csv").read_text()
     released = json.loads((results / "summary.json").read_text())
-    assert {name: value for name, value in summary(run).items() if name in released} == released
+    found = summary(run)  # It may have further fields.
+    found["findings"] = [{name: each[name] for name in released["findings"][0]} for each in found["findings"]]
+    assert {name: value for name, value in found.items() if name in released} == released
     assert "sent 117 values" in command("sync", run)
     lines = [
         f"{name} {step} {time!r} {value!r}\n"

@@ -154,4 +154,4 @@ def test_the_figures_that_a_tracker_gets_are_of_the_whole_run_when_the_journal_i
     (run,) = runs.read_mlflow(store)
     assert run.values("trackmerge/wall_seconds") == [pytest.approx(300)]
     assert run.values("trackmerge/data_percent") == [pytest.approx(job.ledger()["data"] / 3, rel=0.01)]
-    assert run.values("trackmerge/goodput") == [pytest.approx(1, rel=0.01)]
+    assert run.values("trackmerge/goodput") == [pytest.approx(job.ledger()["compute"] / 300, rel=0.01)]

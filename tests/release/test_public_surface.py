@@ -63,6 +63,9 @@ def test_settings_and_their_defaults():
         "extra_stats": [],
         "layout": "keys",
         "disabled_checks": [],
+        "notify": [],
+        "on_finding": "",
+        "exit_on_stall": None,
     }
 
 
@@ -73,12 +76,13 @@ def test_commands_and_flags():
         name: " ".join(flag for p in command.params for flag in p.opts) for name, command in commands.items()
     } == {
         "demo": "",
-        "doctor": "--gpu",
+        "doctor": "--gpu --notify",
         "export": "folder -o --output -k --key -r --rank",
         "list": "folder",
         "report": "folder -o --output",
         "run": "--dir --sample-interval --flush-interval --every-n-steps --per-rank --stall-timeout --layout "
         "--disabled-checks command",
+        "serve": "folder --port",
         "summary": "folder --against --last --json",
         "sync": "folder --to --project",
         "top": "folder --once -n --interval",

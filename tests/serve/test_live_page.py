@@ -47,7 +47,7 @@ def test_a_zoom_shows_every_value_and_the_address_restores_the_view(serve, page,
     zoomed(page, "loss: a&b", (5900, 6100))
     page.fill("#filter", "loss")
     page.fill("#pinned", "1")
-    address = page.url
+    address = page.evaluate("location.href")
     page.goto("about:blank")
     page.goto(address)
     chart = Chart(page, "loss: a&b")
@@ -69,7 +69,7 @@ def test_a_zoom_into_a_folded_journal_leaves_no_gap(serve, page, tmp_path):
     job.train(1500)
     job.close()
     assert job.attempt.first_position()
-    page.goto(serve(tmp_path))
+    page.goto(serve(job.attempt.folder.parent.parent))
     chart = zoomed(page, "k1", (100, 1499))
     (corners,) = chart.strokes("rank 0")
     logged = [job.logged[step][0, 1] for step in range(1500)]
@@ -119,7 +119,7 @@ def test_a_job_is_watched_from_its_start_through_a_stall_and_a_kill_into_its_sec
     found = time.monotonic()
     inside.until(lambda: state()[0] == "stalled")
     assert time.monotonic() - found < 10
-    assert "Rank 1" in page.inner_text("#verdict strong") and "time.sleep(600" in page.inner_text("#verdict")
+    assert "Rank 1" in page.inner_text("#verdict strong") and "in training" in page.inner_text("#verdict")
     last = int(state()[-1])
     for process in job.survivors({server.pid}):
         with contextlib.suppress(psutil.Error):

@@ -200,7 +200,10 @@ class HostBound:
         host = np.concatenate([peers.host for peers in work.groups], axis=1)
         length = np.concatenate([peers.length for peers in work.groups], axis=1)
         usual = np.argsort(host.mean(axis=1))[:-_HOST_OUTLIERS]
-        held_up, step_time = host[usual].mean(axis=0), float(length[usual].mean())
+        held_up, step_time = (
+            host[usual].mean(axis=0),
+            float(length[usual].min(axis=1).mean()),
+        )  # Without waits for a pause.
         least = max(_HOST_SHARE * step_time, _HOST_MS)
         if held_up.min() < least:
             return []

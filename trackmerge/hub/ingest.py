@@ -92,6 +92,8 @@ class Ingest:
         numbers, wall = self.keys.numbers(frame.keys), self._clock.wall()
         if not self.roster.hear(frame, now, wall):
             return False
+        if frame.death or (frame.crash and frame.closed):  # A witness knows nothing of the rank's open cells.
+            self.merger.seal(rank)
         self.merger.add(rank, numbers, frame.finished, frame.open, now)
         self._calls += frame.calls
         if frame.remarks:

@@ -75,6 +75,11 @@ class Merger:
         else:
             self._open.pop(rank, None)
 
+    def seal(self, rank: int) -> None:
+        """The rank's open cells count as they are."""
+        if rank in self._open:
+            self.inbox.add(self._open.pop(rank), self._roster.ranks[rank].caught_up)
+
     def publish(self, now: float, *, everything: bool = False) -> Iterator[Points]:
         """Yields the points that are ready, or with `everything` all that is known, in batches.
 
@@ -82,9 +87,9 @@ class Merger:
         """
         expected, caught_up = self._roster.expected(), self._roster.caught_up()
         if everything or len(expected) < len(self._roster.ranks):
-            # A rank that will send nothing more cannot finish its open cells, so they count as they are.
+            # A rank that will send nothing more cannot finish its open cells.
             for rank in [rank for rank in self._open if everything or not self._roster.ranks[rank].expected]:
-                self.inbox.add(self._open.pop(rank), self._roster.ranks[rank].caught_up)
+                self.seal(rank)
         yield from self._merge_due()
         still_open = OpenCells(list(self._open.values()))
         while True:

@@ -15,6 +15,10 @@ _LEAST_BYTES = 512  # Between two looks. torch's threads ask the job's store for
 _BUSY = 0.2  # Of a core.
 
 
+def _seen(*_: object) -> None:
+    """A frame's trace function. Python calls it only under a debugger, and it then does nothing."""
+
+
 class Stirring:
     """`look` at the thread with each heartbeat for which it is idle, and `forget` with any other."""
 
@@ -27,7 +31,7 @@ class Stirring:
         self._places: deque[object] = deque(maxlen=_LOOKS + 1)
         self._sent: deque[bool] = deque(maxlen=_LOOKS)
         self._ran: deque[bool] = deque(maxlen=_LOOKS)
-        self._last: tuple[float, float, FrameType] | None = None
+        self._last: tuple[float, float, int] | None = None
 
     def forget(self) -> None:
         if self._last:
@@ -45,8 +49,10 @@ class Stirring:
             then, before, earlier_top = self._last
             # A thread that waits for its card spins.
             computes = spent - before > _BUSY * (now - then) and not cuda.started()
-            self._ran.append(computes or top is not earlier_top)
-        self._last, self.is_busy = (now, spent, top), sum(self._ran) >= _ENOUGH
+            self._ran.append(computes or id(top) != earlier_top or top.f_trace is None)
+        # Holding the frame would keep its tensors alive, and its id may be used again. So it gets a mark.
+        top.f_trace = top.f_trace or _seen
+        self._last, self.is_busy = (now, spent, id(top)), sum(self._ran) >= _ENOUGH
 
     def _has_moved_on(self, top: FrameType | None) -> bool:
         place, places = [], self._places

@@ -75,7 +75,9 @@ class RankTable:
         self._states = {rank.rank: own for rank, own in rank_states(self.attempt, findings)}
         count = f"{len(status.ranks):,} rank{'' if len(status.ranks) == 1 else 's'}"
         head = [Text(f"{printable(self.attempt.folder.parent.name)}: {count}, {state}", "bold")]
-        self._blamed = {rank for each in findings if each.until_step is None for rank in each.ranks}
+        self._blamed = {
+            rank for each in findings if each.until_step is None or not running for rank in each.ranks
+        }
         head += _finding_lines(findings, brief=height is not None)
         ranks = status.ranks
         if height is not None and len(ranks) > (room := max(height - len(head) - 3, 1)):

@@ -59,7 +59,9 @@ def split(
         return Split(seconds, {}, {}, 0, 0, 0, timed, None)
     excess, unplaced = _Excess(column, stepped), {}
     if timed and from_start and len(stepped) > 1:
-        seconds["startup"] += excess.take(stepped[:1], np.inf, of_data=gap_is_data and not totals.has_host)
+        lengths = column["step"][stepped] / column["steps"][stepped]
+        beyond = max(float(lengths[0] - np.median(lengths)), 0.0) * column["steps"][stepped[0]]
+        seconds["startup"] += excess.take(stepped[:1], beyond, of_data=gap_is_data and not totals.has_host)
     for pause in PAUSES:
         waits = np.maximum(column[f"longest_{pause}"] - column[pause], 0)
         for row in np.flatnonzero(waits > 0):

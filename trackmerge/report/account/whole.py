@@ -58,6 +58,7 @@ class _Life(NamedTuple):
     start: float
     end: float
     startup: float
+    lag: float = 0.0  # By how much that mean exceeds the quickest rank's start.
 
 
 def account(
@@ -79,7 +80,11 @@ def account(
         for part, amount in in_steps.seconds.items() if life else ():
             seconds[part] += amount
     wall = ended - max(began, since)
+    # Ranks that wait for another's pause before their first step have counted that as start-up.
+    lag = min(sum(life.lag for life in lives if life and life.start >= since), seconds["startup"])
     for pause, amount in (pair for each in splits for pair in each.unplaced.items()):
+        moved = min(amount, lag)
+        seconds["startup"], lag = seconds["startup"] - moved, lag - moved
         seconds[pause] += min(amount, max(wall - sum(seconds.values()), 0))
     recent = [finding for finding in findings if finding.time >= since or _lasts(finding, statuses)]
     found = Account(_balanced(seconds, wall), 0.0, list(map(Found.of, recent)))
@@ -123,7 +128,7 @@ def _outside_steps(lives: list[_Life], since: float) -> dict[str, float]:
     """The seconds of start-up and of downtime."""
     seconds: dict[str, float] = defaultdict(float)
     ended = None
-    for start, end, startup in lives:
+    for start, end, startup, _ in lives:
         if ended is None or start >= ended:  # Otherwise it is the same process, in a framework's next stage.
             seconds["startup"] += min(max(start + startup - since, 0), startup)
             seconds["downtime"] += max(start - max(ended or start, since), 0)
@@ -175,7 +180,7 @@ def _life(attempt: Attempt, status: Status, totals: Totals, *, first: bool) -> _
     if not start <= end:
         return None
     if startups := [rank.startup for rank in ranks if rank.startup is not None]:
-        return _Life(start, end, statistics.fmean(startups))
+        return _Life(start, end, mean := statistics.fmean(startups), mean - min(startups))
     if not totals.first_logged:
         return _Life(start, end, end - start)
     first_step = 0.0 if ranks else sum(totals.step_table()[1]["step"][:1])

@@ -142,7 +142,7 @@ def screen(account: Account) -> str:
     ]
     lines += [f"  {'wall':<11}{duration(account.seconds['wall']):>16}", ""]
     if named := functions(account):
-        lines += ["Outside compute, the time went to:", *(f"  {line}" for line in named), ""]
+        lines += ["Outside compute, the mean rank's time went to:", *(f"  {line}" for line in named), ""]
     lines += [*figures(account), *account.notes]
     lines += ["", "Findings:" if account.findings else "No findings."]
     for found in account.findings[:_MAX_FINDINGS]:
