@@ -38,7 +38,10 @@ def train(rank, first=0, last=30, tracker=None, gives_steps=True, checkpoint=Non
         optimizer.step()
         if log:
             log({"loss": 100.0 - step, "score": step / 2}, **{"step": step} if gives_steps else {})
-        if checkpoint and step == 19 and rank == 0:
+        if checkpoint == "by all" and step == 19:
+            time.sleep(rank / 2)
+            torch.save({"optimizer": optimizer.state_dict(), "next": 20, "by": rank}, checkpoint)
+        elif checkpoint and step == 19 and rank == 0:
             torch.save({"optimizer": optimizer.state_dict(), "next": 20}, "part")
             os.rename("part", checkpoint)
         if step == dies_at:
@@ -150,3 +153,37 @@ def test_the_ranks_stand_beside_a_run_that_their_parent_has_opened(job):
     ours = runs.read_wandb(folder)
     assert [len(ours.values(f"ranks/backward_loss/rank_{rank}")) for rank in range(2)] == [5, 5]
     assert ours.values("of_the_parent") == [7]
+
+
+def evaluating_first(rank):
+    import torch
+
+    dist = inside.group()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    model.module.register_forward_hook(lambda *_: time.sleep(0.1))
+
+    def get_batch():
+        time.sleep(0.1)
+
+    for step in range(20):
+        with torch.no_grad():
+            for _ in range(20 * (rank == 0 and step % 10 == 0)):
+                model.module(torch.ones(2))
+        get_batch()
+        model(torch.ones(2)).backward()
+        optimizer.step()
+    dist.destroy_process_group()
+
+
+def test_a_wait_for_an_evaluation_before_the_first_step_is_not_start_up_as_well(job):
+    job.wait([job.spawn([*RUN, "--", *FORK, "torch._dynamo", job.script(evaluating_first)], PATIENT)])
+    seconds = summary(job.journal())["seconds"]
+    assert (seconds["evaluation"], seconds["other"]) == pytest.approx((4, 2), abs=0.5)
+
+
+def test_a_checkpoint_that_every_rank_writes_to_one_path_is_known_again(job):
+    start(job, checkpoint="by all")
+    start(job, checkpoint="by all", last=40)
+    found = summary(job.journal())
+    assert (found["attempts"], found["steps"], found["replayed_steps"]) == (2, 40, 10)

@@ -4,6 +4,7 @@ The real rules get the merged points of one node. Steps have noise, drift, slow 
 Memory has noise, a cache that fills and levels off, and growth during each evaluation. It is read every ten seconds.
 """
 
+import itertools
 import json
 import sys
 
@@ -70,9 +71,19 @@ def memory(chance, *, leaks=False):
     return host, card, evaluating[:, 0], culprit
 
 
+class Advancing(Roster):
+    """The rule looks at the last step once for each sample. So many samples can be shown to it in one batch."""
+
+    def __init__(self, ranks, steps):
+        super().__init__(ranks, 120, 0)
+        self._steps = itertools.chain(steps, itertools.repeat(steps[-1]))
+
+    last_step = property(lambda self: next(self._steps), lambda self, _: None)
+
+
 def leaks(host, card, evaluating):
     """The findings from before memory runs out."""
-    roster = Roster(RANKS, 120, 0)
+    roster = Advancing(RANKS, np.cumsum(~evaluating).tolist())
     for number, rank in enumerate(roster.ranks):
         rank.origin = Origin(number, 1, "host", card_gib=CARD_GIB)
     used = np.full_like(host, np.nan)
@@ -80,17 +91,10 @@ def leaks(host, card, evaluating):
     is_full = (used[:, 0] > NODE_GIB) | (card.max(axis=1) > CARD_GIB)
     end = int(is_full.argmax()) if is_full.any() else len(host)
     names = ("process/memory_gib", "gpu/memory_used_gib", "host/memory_used_gib", "host/memory_percent")
-    values, rule, steps = (
-        np.stack([host, card, used, used / NODE_GIB * 100], axis=1),
-        Leaks(roster, Config()),
-        np.cumsum(~evaluating),
-    )
-    for start in range(0, end, 1):
-        merged = points(list(map(stat, names)), values[start : start + 1])
-        merged.table["slot"], roster.last_step = 1000 * READ_EVERY * (start + 1), int(steps[start])
-        if found := rule.examine(Evidence(0, 0, merged)):
-            return found
-    return []
+    values = np.stack([host, card, used, used / NODE_GIB * 100], axis=1)
+    merged = points(list(map(stat, names)), values[:end])
+    merged.table["slot"] = 1000 * READ_EVERY * (merged.table["step"] + 1)
+    return Leaks(roster, Config()).examine(Evidence(0, 0, merged))
 
 
 def measure(healthy, planted):
@@ -103,7 +107,7 @@ def measure(healthy, planted):
         lengths, begin = step_lengths(chance, slowed=True)
         slowed += any(each.step >= begin for each in slowdowns(lengths))
         *readings, culprit = memory(chance, leaks=True)
-        leaked += [each.ranks for each in leaks(*readings)] == [(culprit,)]
+        leaked += [each.ranks for each in leaks(*readings)[:1]] == [(culprit,)]
     return {
         "healthy": healthy,
         "their_findings": false,

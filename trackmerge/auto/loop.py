@@ -181,6 +181,7 @@ class LoopWatcher:
             context.reports.beside = list(self._runs.values())
 
     def _before_close(self) -> None:
+        self._restarts.look_again()
         self._read_mail()
         self._share(closing=True)
 
@@ -217,6 +218,7 @@ class LoopWatcher:
 
     def _stepped(self, *_: Any) -> None:
         self._join_alone()
+        self._restarts.look_again()
         if (adapter := self._running()) and adapter.timers.updates is None:  # No timer counts the updates.
             self._updates += 1
             self._begin_training(adapter)

@@ -14,6 +14,7 @@ from trackmerge.journal import lineage
 from trackmerge.model.frames import Lineage
 from trackmerge.tracker.targets import launcher_process
 
+_LOOKS = 2
 _TAIL = 4_096  # The end of torch's archive has a checksum of each part, and an id for each save.
 
 
@@ -24,6 +25,7 @@ class Restarts:
         self.first_step: int | None = 0  # None if the optimizer was restored to a step that is not known.
         self._root = root
         self._follows: list[str] = []
+        self._latest: list[tuple[Any, Path, int]] = []  # The last save, once for each look that is still due.
 
     def names(self, group: int, runs: Sequence[str]) -> Lineage:
         """For the process's nth tracker, whose script logs to these runs."""
@@ -41,6 +43,16 @@ class Restarts:
     def saved(self, file: Any, attempt: Path, next_step: int) -> None:
         if name := _fingerprint(file):
             lineage.claim(attempt, name, next_step)
+            self._latest = [
+                (getattr(file, "name", file) if hasattr(file, "write") else file, attempt, next_step)
+            ] * _LOOKS
+
+    def look_again(self) -> None:
+        """Call it after each update. Some scripts save on every rank, to one path, and the last writer wins."""
+        if self._latest:
+            path, attempt, next_step = self._latest.pop()
+            if name := _fingerprint(path):
+                lineage.claim(attempt, name, next_step)
 
     def restored(self, optimizer: Any, loaded: Iterable[Any]) -> None:
         """`loaded` has the files that torch has read, the latest first."""

@@ -6,6 +6,7 @@ gets that far. Only the lowest reading of each stretch of time is kept, so that 
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import numpy as np
 
 from trackmerge.diagnosis.rule import Evidence, name_rank
 from trackmerge.merge.roster import Roster
+from trackmerge.model import columns
 from trackmerge.model.config import Config
 from trackmerge.model.findings import Finding
 from trackmerge.model.records import PART_SHIFT, RANK_MASK, Points, Table
@@ -28,6 +30,8 @@ _WHOSE = {
     _CARD_USED: "the GPU memory of",
 }
 _WATCHED = (_OWN, _WORKERS, _HOST_USED, _HOST_SHARE, _CARD_USED, _ALLOCATED, _PEAK)
+
+_SERIES = np.array([_WATCHED.index(name) for name in (_OWN, _WORKERS, _CARD_USED)])
 
 _WARM_UP = 5  # Steps.
 _IDLE = 10.0  # Seconds without a step, after which samples are passed over.
@@ -56,9 +60,8 @@ class Leaks:
         self._slot = self._steps = 0
         self._step: int | None = None
         self._advanced = 0.0
-        self._first: dict[
-            str, tuple[int, float, int | None]
-        ] = {}  # By subject: the rank, the time and the step.
+        # By subject: the rank, the time and the step.
+        self._first: dict[str, tuple[int, float, int | None]] = {}
 
     def examine(self, evidence: Evidence) -> list[Finding]:
         if evidence.points is None or not len(evidence.points.shares):
@@ -78,23 +81,31 @@ class Leaks:
         rows = np.array(
             [_WATCHED.index(k.name) if k.sampled and k.name in _WATCHED else -1 for k in points.keys]
         )
-        rows = rows[points.table["key"]]
-        chosen = np.flatnonzero(rows >= 0)
-        bounds, slots = points.bounds() if len(chosen) else [], points.table["slot"]
-        for index in chosen[np.argsort(slots[chosen], kind="stable")].tolist():
-            if slots[index] > self._slot:
+        rows, counts = rows[points.table["key"]], points.counts
+        if not len(chosen := np.flatnonzero(rows >= 0)):
+            return
+        chosen = chosen[np.argsort(points.table["slot"][chosen], kind="stable")]
+        shares = points.shares[columns.ranges(columns.starts_of(counts)[chosen], counts[chosen])]
+        rows, slots = (np.repeat(each[chosen], counts[chosen]) for each in (rows, points.table["slot"]))
+        ranks = shares["member"] & RANK_MASK
+        kept = (ranks < self._latest.shape[1]) & (shares["member"] >> PART_SHIFT < 2)
+        cells, values, slots = (
+            (rows * self._latest.shape[1] + ranks)[kept],
+            shares["value"][kept],
+            slots[kept],
+        )
+        starts = columns.firsts(slots).tolist() if len(slots) else []
+        for start, stop in itertools.pairwise([*starts, len(slots)]):
+            if slots[start] > self._slot:
                 yield self._slot / 1000
-                self._slot = int(slots[index])
-            shares = points.shares[bounds[index] : bounds[index + 1]]
-            shares = shares[
-                (shares["member"] & RANK_MASK < self._latest.shape[1]) & (shares["member"] >> PART_SHIFT < 2)
-            ]
-            self._latest[rows[index], shares["member"] & RANK_MASK] = shares["value"]
+                self._slot = int(slots[start])
+            self._latest.put(cells[start:stop], values[start:stop])
 
     def _series(self) -> Table:
         """Each rank's own memory, that of its workers, and that of its card. torch keeps what it has freed."""
-        own, workers, _, _, used, allocated, _ = self._latest
-        return np.nan_to_num(np.stack([own, workers, np.where(np.isnan(allocated), used, allocated)]))
+        series: Table = np.fmax(self._latest.take(_SERIES, axis=0), 0)
+        np.copyto(series[2], allocated := self._latest[_WATCHED.index(_ALLOCATED)], where=allocated >= 0)
+        return series
 
     def _add(self, reading: _Reading, scale: int, wall: float) -> list[Finding]:
         readings = self._scales[scale]
@@ -112,8 +123,11 @@ class Leaks:
         return findings
 
     def _judge(self, readings: list[_Reading], wall: float) -> Iterator[Finding]:
-        thirds = np.diff([each.values for each in readings], axis=0)
-        if not (thirds > 0).all(axis=0).any():
+        a, b, c, d = (each.values for each in readings)
+        thirds = np.array([b - a, c - b, d - c])
+        if not (
+            3 * thirds.min(axis=0) > _STEADY / 2 * np.abs(d - a)
+        ).any():  # Nothing grows half as steadily.
             return
         seconds = readings[-1].time - readings[0].time
         reach = _LONG_REACH if seconds >= _LONG else 1.0

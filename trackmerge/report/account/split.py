@@ -146,6 +146,8 @@ def _waiting(column: _Columns, *, sync_is_waiting: bool) -> Table:
     sampled = np.flatnonzero(column["sampled"] > 0)
     if not len(sampled):
         return column["sync"] * sync_is_waiting
+    if column["sampled"].sum() < _SMOOTHING // 2:  # So few say nothing about the usual work.
+        return column["wait"]
     work = (column["sampled_rest"] - column["wait"])[sampled] / column["sampled"][sampled]
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(work, _SMOOTHING // 2, "reflect"), _SMOOTHING)
     # The slowest of each window is left out, since warm-up or a hiccup says nothing about other steps.

@@ -161,7 +161,6 @@ def _with_last_steps(own: Split, status: Status, again: list[tuple[int, int]]) -
     reached = max([own.span[1] + 1, *(rank.step or 0 for rank in status.ranks)])
     more = max(min(reached, max(last for _, last in again)) - own.span[1], 0)
     own.seconds["replayed"] *= 1 + more / own.replayed_steps
-    own.seconds["replayed"] += _end_of(status.ranks[0]) - status.ranks[0].seen
     return own._replace(replayed_steps=own.replayed_steps + more)
 
 
