@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import time
 
 import numpy as np
 import pytest
@@ -11,7 +12,6 @@ import pytest
 import trackmerge
 from tests.support import inside
 from tests.support.journals import STARTED, Journal
-from tests.support.long_run import LongRun
 from tests.support.report_page import Chart, command, exported, said
 from tests.support.simulation import Simulation
 from trackmerge.journal.attempt import Status
@@ -143,7 +143,8 @@ def test_noise_in_600_keys_gets_no_note_and_a_planted_spike_gets_one(show, tmp_p
         journal.log(f"key_{number}", values)
     page = show(journal.close())
     assert page.locator("#odd .row").all_text_contents() == ["rank 1 on node0key_77 spikes at step 20"]
-    assert max(true := exported(tmp_path, "key_77", 1), key=true.get) == 20
+    true = exported(tmp_path, "key_77", 1)
+    assert max(true, key=true.get) == 20
 
 
 def test_a_resume_without_steps_abandons_and_replays_nothing(show, tmp_path):
@@ -181,11 +182,17 @@ def test_a_rare_key_has_its_restart_marked_where_the_attempt_began(show, tmp_pat
     assert Chart(page, "by_epoch").get("summary.stretches[1].begins") == 3
 
 
-def test_a_healthy_run_says_so(show, tmp_path):
-    job = LongRun(tmp_path, ranks=2, key_count=1)
-    job.train(100)
-    job.close()
-    assert show(job.attempt.folder.parent).inner_text("#account strong").startswith("The job is healthy: ")
+def healthy(rank):
+    with trackmerge.wrap(None) as tracker:
+        for step in range(50):
+            with tracker.timed("step"):
+                time.sleep(0.1)
+            tracker.log({"loss": 1}, step)
+
+
+def test_a_healthy_run_says_so(show, job):
+    job.run(healthy)
+    assert show(job.journal()).inner_text("#account strong").startswith("The job is healthy: ")
 
 
 @pytest.fixture(scope="module")
@@ -213,6 +220,7 @@ def test_on_a_phone_a_link_brings_its_chart_into_view(show, many, key):
 def test_every_chart_is_drawn_on_paper(show, many):
     page = show(many)
     assert page.locator(".card.waiting").count() > 10
-    assert len(re.findall(rb"/ColorSpace /DeviceRGB", page.pdf())) >= 2 * 30
+    assert len(re.findall(rb"/ColorSpace /DeviceRGB", page.pdf())) >= 30, "a heat map is an image"
+    assert page.locator(".card.waiting").count() == 0
     true = exported(many, "key_29", 5)
     assert Chart(page, "key_29").strokes("rank 5") == [[(s, pytest.approx(v)) for s, v in true.items()]]

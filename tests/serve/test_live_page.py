@@ -13,7 +13,7 @@ import trackmerge
 from tests.support import inside
 from tests.support.journals import STARTED, Journal
 from tests.support.long_run import LongRun
-from tests.support.report_page import Chart, exported
+from tests.support.report_page import Chart, exported, said
 from trackmerge.probes import stat
 
 POWER = stat("gpu/power_watts")
@@ -58,9 +58,12 @@ def test_a_zoom_shows_every_value_and_the_address_restores_the_view(serve, page,
         [5900, 6100],
     )
     assert page.locator(".card:visible").count() == 1
-    for attempt, corners in enumerate(chart.strokes("rank 1"), 1):
-        true = {each for each in exported(run, "loss: a&b", 1, attempt).items() if 5900 <= each[0] <= 6100}
-        assert within(sorted(set(corners)), 5900, 6100) == sorted(true)
+    first, second = (exported(run, "loss: a&b", 1, attempt) for attempt in (1, 2))
+    assert within(chart.strokes("rank 1")[-1], 5900, 6100)[:201] == [
+        (step, second[step]) for step in range(5900, 6101)
+    ]
+    tip = [said([line], "rank 1 on node0")[0] for line in chart.hover(5950) if line.startswith("rank 1")]
+    assert tip == pytest.approx([second[5950], first[5950]], rel=1e-5)
     assert "attempt 1, abandoned" in " ".join(chart.hover(5950, heat=True) + chart.hover(5950))
 
 

@@ -182,3 +182,24 @@ def test_an_evaluation_before_the_first_step_is_one(timed_job):
         models.train_step(model, optimizer, pause)
     found = totals(job.finish())
     assert (found["evaluation"], found["forward"]) == (90, 40)
+
+
+def test_the_first_evaluation_of_a_network_within_the_trained_task_is_seen(timed_job):
+    class Task(torch.nn.Module):
+        def __init__(self, network):
+            super().__init__()
+            self.network = network
+
+        def forward(self, inputs):
+            return self.network(inputs).mean()
+
+    job, pause = timed_job(), models.Pauses(forward=10)
+    task = Task(models.Model(pause))
+    job.timers[0].instrument(task, optimizer := models.Optimizer(task.parameters(), pause))
+    for step in range(6):
+        task(ONES).backward()
+        optimizer.step()
+        with torch.no_grad():
+            for _ in range(5 * (step == 3)):
+                task.network(ONES)
+    assert totals(job.finish())["evaluation"] == pytest.approx(50, abs=1)

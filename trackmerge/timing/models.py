@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import Optimizer
 
 MAX_NESTING = 3
+_CORE = 0.9  # Of the tensors.
 _WRAPPED = ("module", "_orig_mod", "_fsdp_wrapped_module", "_forward_module")
 
 
@@ -26,6 +27,15 @@ def layers(model: Any) -> Iterator[torch.nn.Module]:
         wrapped = (model._modules[name] for name in _WRAPPED if name in model._modules)
         if (model := next(wrapped, None)) is None:
             return
+
+
+def cores(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The parts within parts that have nearly all of its weights. A task that adds a loss to a network has one."""
+    sizes = {id(part): sum(1 for _ in part.parameters()) for part in model.children()}
+    for part in model.children():
+        if sizes[id(part)] > _CORE * sum(sizes.values()):
+            yield from [part] * (not type(part).__module__.startswith("torch."))
+            yield from cores(part)
 
 
 def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -85,7 +85,8 @@ class Passes:
     def add(self, model: Module) -> None:
         self._instrumented.put(model, True)
         self._models.clear()
-        for layer in models.layers(model):  # One rank alone evaluates by calling the innermost.
+        # Evaluation often calls only the innermost.
+        for layer in (*models.layers(model), *models.cores(model)):
             self._watch(type(layer))
         self.refresh()
 

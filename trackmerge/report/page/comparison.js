@@ -13,6 +13,7 @@ const SIGMAS = 4 * 1.48,
 const SPIKE = 4,
   SPIKE_LEAD = 3;
 const CHANCE = 0.01; // That noise gives a page a note.
+const ORIGIN = 0.4; // Noise with a long tail has its zero about so many units below its median.
 const SLACK = 3; // A note that begins or ends within so many columns of its attempt does not say where.
 
 // The median distance from the median. Dropping the furthest half is much quicker than sorting a second time.
@@ -171,11 +172,11 @@ class Comparison {
       many = Math.max(sizes.length >> 2, 2 * few);
     if (2 * many > sizes.length) return Infinity;
     const [near, far] = [many, few].map((place) => ({
-      log: Math.log(Math.max(sizes.at(-place), 0.05)),
+      log: Math.log(sizes.at(-place) + ORIGIN),
       sigmas: sigmasFor(place / count),
     }));
     const slope = ((far.log - near.log) / (far.sigmas - near.sigmas)) * (1 + 2 / Math.sqrt(many));
-    return Math.exp(far.log + slope * (sigmasFor(chance / count) - far.sigmas));
+    return Math.exp(far.log + slope * (sigmasFor(chance / count) - far.sigmas)) - ORIGIN;
   }
 
   peak(member, columns, sign) {
