@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from trackmerge.rank.threads import current_frames
 from trackmerge.tracker import exits
 
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST")
@@ -17,7 +18,7 @@ _RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 def watch_exit() -> None:
     """Libraries such as Hydra catch the script's error, print it, and call `sys.exit`."""
     own, latest = sys.exit, list[SystemExit]()
-    outermost = sys._current_frames()[threading.main_thread().ident or 0]
+    outermost = current_frames()[threading.main_thread().ident or 0]
     while outermost.f_back:
         outermost = outermost.f_back
 

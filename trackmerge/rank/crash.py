@@ -12,6 +12,7 @@ from trackmerge.model.frames import Crash
 from trackmerge.model.notices import FailOpen
 from trackmerge.model.redaction import printable, without_credentials
 from trackmerge.probes import cuda
+from trackmerge.rank.threads import without_collection
 
 _HEAD, _TAIL = 800, 2_200  # Characters of a long traceback. W&B and MLflow cut a text off after 4,000.
 _HEADLINE = 150
@@ -33,7 +34,7 @@ def before_abort(training_thread: int) -> BaseException | None:
         return None
     deadline = time.monotonic() + _MEETING
     while time.monotonic() < deadline:
-        handled = sys._current_exceptions().get(training_thread)
+        handled = without_collection(sys._current_exceptions).get(training_thread)
         own = (handled[1] if isinstance(handled, tuple) else handled) or uncaught()
         if isinstance(own, RuntimeError):
             return own

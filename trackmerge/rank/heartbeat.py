@@ -23,6 +23,7 @@ from trackmerge.model.frames import Heartbeat, Queues
 from trackmerge.model.notices import FailOpen
 from trackmerge.probes import collectives, nccl
 from trackmerge.rank.stirring import Stirring
+from trackmerge.rank.threads import current_frames
 
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
 _AUTOGRAD = os.path.join("torch", "autograd", "")
@@ -172,7 +173,7 @@ def _training_frames(thread: int) -> list[FrameType]:
     On a GPU, autograd runs hooks and functions on threads of its own, which Python did not start.
     """
     # With this thread's own frame among them, a cycle would keep the user's frames and their tensors alive.
-    frames = {other: top for other, top in sys._current_frames().items() if other != threading.get_ident()}
+    frames = {other: top for other, top in current_frames().items() if other != threading.get_ident()}
     if (top := frames.get(thread)) is None:
         return []
     if _AUTOGRAD not in top.f_code.co_filename:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from types import FrameType
 
 from trackmerge.model.clock import Clock
 from trackmerge.model.notices import FailOpen
+from trackmerge.rank.threads import current_frames
 from trackmerge.timing.naming import Level, Namer, levels_of
 from trackmerge.timing.parts import OTHER, UNSPLIT
 from trackmerge.timing.step import Sample, Stretch
@@ -77,7 +77,7 @@ class Stacks:
                     self._sample(timeline.thread or 0, interval + max(self._now() - due, 0.0))
 
     def _sample(self, thread: int, weight: float) -> None:
-        time, top = self._now(), sys._current_frames().get(thread)
+        time, top = self._now(), current_frames().get(thread)
         if top is None:
             return
         sample = time, weight, levels_of(top), self.is_in_model(top)
