@@ -9,7 +9,8 @@ from trackmerge.merge.reduce import summarise
 from trackmerge.model import keys
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Manifest
-from trackmerge.model.records import POINT, SHARE, Key, Points, RankStatus, Record, Scope
+from trackmerge.model.rank_status import RankStatus
+from trackmerge.model.records import POINT, SHARE, Key, Points, Record, Scope
 from trackmerge.probes import stat
 
 STARTED = 1_800_000_000.0

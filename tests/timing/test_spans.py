@@ -203,3 +203,13 @@ def test_the_first_evaluation_of_a_network_within_the_trained_task_is_seen(timed
             for _ in range(5 * (step == 3)):
                 task.network(ONES)
     assert totals(job.finish())["evaluation"] == pytest.approx(50, abs=1)
+
+
+def test_a_step_that_never_ends_is_no_step(timed_job):
+    job = timed_job()
+    model, optimizer, pause = instrumented(job, forward=10, hang=9_000)
+    for _ in range(4):
+        models.train_step(model, optimizer, pause)
+    model(ONES)
+    pause("hang")
+    assert job.finish().values("time/step_ms") == pytest.approx([10] * 4, abs=1)

@@ -10,7 +10,7 @@ from trackmerge.merge.roster import Rank, Roster
 from trackmerge.model.config import Config
 from trackmerge.model.findings import Finding
 from trackmerge.model.frames import Crash, Death
-from trackmerge.model.records import RankStatus
+from trackmerge.model.rank_status import RankStatus
 from trackmerge.model.words import list_ranks
 
 _SETTLING = 2.0  # For an earlier error that is still on its way.

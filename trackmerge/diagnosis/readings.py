@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from trackmerge.model.records import RANK_MASK, Points, RankStatus, Table
+from trackmerge.model.rank_status import RankStatus
+from trackmerge.model.records import RANK_MASK, Points, Table
 
 _OF_THE_NODE = "host/memory_percent"
 _WORDS = {

@@ -246,7 +246,8 @@ class Stalls:
         if rest := [rank for rank in heard if rank.status.rank not in numbers]:
             usual = Counter(self._snapshot(rank).stack for rank in rest).most_common(1)[0][0]
             typical = next(rank for rank in rest if self._snapshot(rank).stack == usual)
-            lines += [f"Rank {typical.status.rank}, like most of the rest, is {self._place(typical)}, at:"]
+            like = ", like most of the rest," * (len(rest) > 1)
+            lines += [f"Rank {typical.status.rank}{like} is {self._place(typical)}, at:"]
             lines += usual.splitlines()[-6:]
         return self._blame(culprits, wall, lines)
 

@@ -17,7 +17,8 @@ from trackmerge.journal.blocks import JournalError
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Address, Manifest
 from trackmerge.model.notices import Once
-from trackmerge.model.records import Outcome, RankStatus, Record
+from trackmerge.model.rank_status import RankStatus
+from trackmerge.model.records import Outcome, Record
 
 T = TypeVar("T")
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from trackmerge.model import columns
 from trackmerge.model.frames import CARD, Crash, Death, Frame, Heartbeat, Origin, Receipt, frame_interval
-from trackmerge.model.records import PART_SHIFT, RankStatus, Seat, Table
+from trackmerge.model.rank_status import RankStatus
+from trackmerge.model.records import PART_SHIFT, Seat, Table
 
 _LEAST_SILENCE = 3.0
 _WITNESS = 2.5  # Seconds for a witness to start and to be heard.

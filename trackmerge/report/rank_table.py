@@ -15,7 +15,8 @@ from trackmerge.journal.overview import Summariser
 from trackmerge.journal.revisions import Revisions
 from trackmerge.model import keys
 from trackmerge.model.findings import Finding, latest
-from trackmerge.model.records import PART_SHIFT, RANK_MASK, Points, RankStatus, Scope
+from trackmerge.model.rank_status import RankStatus
+from trackmerge.model.records import PART_SHIFT, RANK_MASK, Points, Scope
 from trackmerge.model.redaction import printable
 from trackmerge.report.findings import arrange
 from trackmerge.report.states import job_state, rank_states

@@ -7,7 +7,7 @@ from typing import Literal
 
 from trackmerge.journal.attempt import Attempt
 from trackmerge.model.findings import Finding
-from trackmerge.model.records import RankStatus
+from trackmerge.model.rank_status import RankStatus
 
 JobState = Literal["running", "stalled", "finished", "failed", "killed"]
 

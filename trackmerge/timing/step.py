@@ -115,6 +115,10 @@ class Step(msgspec.Struct):
     def times(self) -> dict[str, float]:
         """By the names of the `time/` keys. Blocks alone do not say how long a step is."""
         phases = self.phases
+        if (
+            self.counted and self.hooked and not self.stepped
+        ):  # The job ended in it, perhaps after a long hang.
+            return dict(self.blocks)
         if not (self.hooked or self.has_block):
             return {name: ms for name, ms in phases.items() if name != OTHER} | self.blocks
         times = {STEP: sum(phases.values()), **self.blocks}

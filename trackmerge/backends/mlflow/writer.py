@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from trackmerge.backends.mlflow import credentials
+from trackmerge.backends.mlflow.faults import fault_of
 from trackmerge.backends.mlflow.limits import SMALLEST_BATCH, Limits, Room, is_limit, limits_of, names_allowed
 from trackmerge.backends.mlflow.models import LoggedModels
 from trackmerge.backends.mlflow.names import Names
@@ -29,11 +30,6 @@ from trackmerge.model.redaction import brief
 
 WORKSPACE = "MLFLOW_WORKSPACE"
 STATUS = {"finished": "FINISHED", "failed": "FAILED", "killed": "KILLED"}
-_LASTING = ("RESOURCE_DOES_NOT_EXIST", "UNAUTHENTICATED", "PERMISSION_DENIED", "ENDPOINT_NOT_FOUND")
-_PASSING = ("TEMPORARILY_UNAVAILABLE", "RESOURCE_EXHAUSTED", "REQUEST_LIMIT_EXCEEDED")
-_OUTAGE = re.compile(
-    r"failed with (timeout )?exception|error code (408|429|50[234])|OperationalError|database is locked|QueuePool"
-)
 _TOO_MANY = re.compile(r"too many 429|error code 429")
 _SPEAKS_OF_NAMES = re.compile(
     r"(metric|distinct|unique)s? (name|key)|(number of|many|most \d+) metrics", re.I
@@ -321,21 +317,9 @@ class MlflowWriter(Writer):
                     self._request(batch)
 
     def judge(self, error: Exception) -> Fault:
-        code, text = getattr(error, "error_code", ""), str(error)
         if isinstance(error, _NamesRefused):
             return Fault.REFUSED
-        if code in _LASTING or isinstance(error, ImportError) or "'active'" in text or "must be in" in text:
-            return Fault.LASTING
-        # Older clients report a 500 like a failed connection, but one bad value can be its cause.
-        if code in _PASSING or (_OUTAGE.search(text) and "too many 500 " not in text):
-            return Fault.PASSING
-        if self._names is None:
-            return Fault.PASSING  # It failed before it saw any value.
-        # The SQL store gives most of its errors as BAD_REQUEST, and a hosted service its limits.
-        refuses = code == "INVALID_PARAMETER_VALUE" or (code == "BAD_REQUEST" and is_limit(error))
-        if refuses or re.search(r"error code (400|413|422)", text):
-            return Fault.REFUSED
-        return super().judge(error)
+        return fault_of(error, has_seen_values=self._names is not None) or super().judge(error)
 
     def announce(self, finding: Finding) -> None:
         suffix = "" if finding.rank is None else f".rank_{finding.rank}"

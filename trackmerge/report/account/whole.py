@@ -15,7 +15,7 @@ from trackmerge.journal.totals import PAUSES, Totals
 from trackmerge.model import keys
 from trackmerge.model.code import Code, Place, largest
 from trackmerge.model.findings import Finding, Found
-from trackmerge.model.records import RankStatus
+from trackmerge.model.rank_status import RankStatus
 from trackmerge.report.account.cards import GpuUse, cards
 from trackmerge.report.account.split import Split, split
 

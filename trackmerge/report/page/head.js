@@ -56,6 +56,7 @@ function showAccount() {
     element("strong", "", sentence),
     bar,
     legend,
+    ...(functions.length ? [element("p", "note", "Outside compute, the mean rank's time went to:")] : []),
     ...functions.map((line) => element("p", "function", line)),
     element("details", "", element("summary", "", goodput), ...more.map((line) => element("p", "", line))),
   ]);
