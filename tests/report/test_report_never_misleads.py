@@ -4,7 +4,6 @@ import csv
 import io
 import math
 import re
-import time
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import pytest
 import trackmerge
 from tests.support import inside
 from tests.support.journals import STARTED, Journal
+from tests.support.long_run import LongRun
 from tests.support.report_page import Chart, command, exported, said
 from tests.support.simulation import Simulation
 from trackmerge.journal.attempt import Status
@@ -182,17 +182,17 @@ def test_a_rare_key_has_its_restart_marked_where_the_attempt_began(show, tmp_pat
     assert Chart(page, "by_epoch").get("summary.stretches[1].begins") == 3
 
 
-def healthy(rank):
-    with trackmerge.wrap(None) as tracker:
-        for step in range(50):
-            with tracker.timed("step"):
-                time.sleep(0.1)
-            tracker.log({"loss": 1}, step)
-
-
-def test_a_healthy_run_says_so(show, job):
-    job.run(healthy)
-    assert show(job.journal()).inner_text("#account strong").startswith("The job is healthy: ")
+def test_a_healthy_run_says_so(show, tmp_path):
+    job = LongRun(tmp_path, ranks=2, key_count=1)
+    for step in range(100):
+        for rank in job.ranks:
+            rank.log({"loss": 1}, step)
+            times = {"step": 1000.0, "data": 20.0, "forward": 980.0}
+            rank.recorder.record_times({keys.phase_key(name): ms for name, ms in times.items()}, step, None)
+        job.advance(1, interval=1)
+    job.close()
+    sentence = show(job.attempt.folder.parent).inner_text("#account strong")
+    assert sentence.startswith("The job is healthy: 98% of ")
 
 
 @pytest.fixture(scope="module")

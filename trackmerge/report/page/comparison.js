@@ -57,9 +57,10 @@ function distances(grid, cells, floor, ranges) {
     const offset = (column) => cells[column * height] - medians[column];
     const change = (column, i) => Math.abs(offset(column) - offset(columns[i - 1])) / Math.SQRT2;
     const noise = columns.map(height > 2 ? (column) => spreads[column] : change);
+    const reach = Math.max(NEIGHBOURS, Math.ceil(36 / height)); // Few members need more columns to show their noise.
     const wide = columns.map((column) => ranges[column]);
     columns.forEach((column, i) => {
-      const around = (values) => median(values.slice(Math.max(i - NEIGHBOURS, 0), i + NEIGHBOURS + 1)) || 0;
+      const around = (values) => median(values.slice(Math.max(i - reach, 0), i + reach + 1)) || 0;
       const spread = Math.max(around(noise), height > 2 ? noise[i] : 0);
       const least = Math.max(LEAST_SHARE * Math.abs(medians[column]), around(wide), floor, 1e-300);
       const unit = Math.max(SIGMAS * spread, least);
@@ -168,8 +169,8 @@ class Comparison {
     const sizes = sortedFinite(
       columns.flatMap((column) => members.map((member) => Math.abs(this.distance(column * height + member)))),
     );
-    const few = Math.round(Math.max(Math.min(sizes.length / 8, 4), sizes.length / 100, 2)),
-      many = Math.max(sizes.length >> 2, 2 * few);
+    const few = Math.round(Math.max(Math.min(sizes.length / 10, 8), sizes.length / 100, 2)),
+      many = Math.max(Math.floor(sizes.length / 3), 2 * few);
     if (2 * many > sizes.length) return Infinity;
     const [near, far] = [many, few].map((place) => ({
       log: Math.log(sizes.at(-place) + ORIGIN),
