@@ -12,6 +12,7 @@ import os
 import random
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -113,6 +114,9 @@ def faults(job, plan):
     return found
 
 
+_READING = threading.Lock()  # A command that runs in this process swaps its standard output meanwhile.
+
+
 def run(folders, seeds):
     """Runs the loops in turn, each in a folder of its own. Gives the faults of each."""
     host = Job(folders, None)
@@ -121,7 +125,8 @@ def run(folders, seeds):
         plans = [draw(seed) for seed in seeds]
         server = host.spawn([sys.executable, "-m", "tests.timing.planted_loop", json.dumps(plans)])
         host.wait([server], timeout=120 * (len(seeds) + 1))
-        return {seed: faults(job, draw(seed)) for seed, job in jobs.items()}
+        with _READING:
+            return {seed: faults(job, draw(seed)) for seed, job in jobs.items()}
     finally:
         host.clean_up()
 

@@ -1,6 +1,5 @@
 """Times land on the user's steps, wherever and however often the user logs."""
 
-
 import pytest
 import torch
 
