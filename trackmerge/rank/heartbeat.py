@@ -173,7 +173,8 @@ def _training_frames(thread: int) -> list[FrameType]:
     On a GPU, autograd runs hooks and functions on threads of its own, which Python did not start.
     """
     # With this thread's own frame among them, a cycle would keep the user's frames and their tensors alive.
-    frames = {other: top for other, top in current_frames().items() if other != threading.get_ident()}
+    own = None if thread == threading.get_ident() else threading.get_ident()
+    frames = {other: top for other, top in current_frames().items() if other != own}
     if (top := frames.get(thread)) is None:
         return []
     if _AUTOGRAD not in top.f_code.co_filename:

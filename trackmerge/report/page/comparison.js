@@ -13,7 +13,6 @@ const SIGMAS = 4 * 1.48,
 const SPIKE = 4,
   SPIKE_LEAD = 3;
 const CHANCE = 0.01; // That noise gives a page a note.
-const ORIGIN = 0.4; // Noise with a long tail has its zero about so many units below its median.
 const SLACK = 3; // A note that begins or ends within so many columns of its attempt does not say where.
 
 // The median distance from the median. Dropping the furthest half is much quicker than sorting a second time.
@@ -47,6 +46,7 @@ function distances(grid, cells, floor, ranges) {
     medians = new Float64Array(width),
     spreads = new Float64Array(width);
   const present = new Uint32Array(width),
+    levels = new Float64Array(width), // The medians, in units.
     found = new Float32Array(cells.length);
   for (let column = 0, first = 0; column < width; column++, first += height) {
     const sorted = sortedFinite(cells.subarray(first, first + height));
@@ -64,12 +64,13 @@ function distances(grid, cells, floor, ranges) {
       const spread = Math.max(around(noise), height > 2 ? noise[i] : 0);
       const least = Math.max(LEAST_SHARE * Math.abs(medians[column]), around(wide), floor, 1e-300);
       const unit = Math.max(SIGMAS * spread, least);
+      levels[column] = medians[column] / unit;
       for (let at = column * height, end = at + height; at < end; at++) {
         found[at] = Math.min(Math.max((cells[at] - medians[column]) / unit, -1e6), 1e6);
       }
     });
   }
-  return { medians, present, found };
+  return { medians, levels, present, found };
 }
 
 class Comparison {
@@ -157,27 +158,24 @@ class Comparison {
     const ordinary = largest[Math.max(Math.min(members.length >> 2, 10), 1)];
     const found = peaks.flat().filter(({ score }) => score > SPIKE && score > SPIKE_LEAD * ordinary),
       usual = members.filter((member) => !odd.has(member));
-    const reach = found.length && usual.length ? this.reach(usual, columns, chance) : 0;
-    return found.filter(({ score }) => score > reach);
+    return found.filter(({ score, sign }) => !usual.length || score > this.reach(usual, columns, sign, chance));
   }
 
-  // The distance that the noise exceeds with this chance. Its tail is continued as a log-normal one, from two
-  // quantiles, and further if those rest on few cells.
-  reach(members, columns, chance) {
+  // The distance that the noise exceeds with this chance. Its tail is continued as a log-normal one, from its median
+  // and a high quantile, and further if that rests on few cells.
+  reach(members, columns, sign, chance) {
     const { height, points } = this.grid,
-      count = members.length * columns.reduce((sum, column) => sum + points[column], 0);
-    const sizes = sortedFinite(
-      columns.flatMap((column) => members.map((member) => Math.abs(this.distance(column * height + member)))),
-    );
-    const few = Math.round(Math.max(Math.min(sizes.length / 10, 8), sizes.length / 100, 2)),
-      many = Math.max(Math.floor(sizes.length / 3), 2 * few);
-    if (2 * many > sizes.length) return Infinity;
-    const [near, far] = [many, few].map((place) => ({
-      log: Math.log(sizes.at(-place) + ORIGIN),
-      sigmas: sigmasFor(place / count),
-    }));
-    const slope = ((far.log - near.log) / (far.sigmas - near.sigmas)) * (1 + 2 / Math.sqrt(many));
-    return Math.exp(far.log + slope * (sigmasFor(chance / count) - far.sigmas)) - ORIGIN;
+      { found, levels } = sign > 0 ? this.highs : this.lows;
+    const count = members.length * columns.reduce((sum, column) => sum + points[column], 0),
+      sizes = sortedFinite(columns.flatMap((column) => members.map((member) => sign * found[column * height + member])));
+    const few = Math.round(Math.max(Math.min(sizes.length / 10, 12), sizes.length / 100, 2));
+    if (sizes.length < 4 * few) return Infinity;
+    // How far the noise's zero lies from its median. Noise around zero has no such end.
+    const level = sign * median(columns.map((column) => levels[column])),
+      origin = level > 0.1 ? level : 1;
+    const far = Math.log1p(Math.max(sizes.at(-few), 0) / origin),
+      [middle, high, last] = [sizes.length / 2, few, chance].map((cells) => sigmasFor(cells / count));
+    return origin * Math.expm1(far + (far / (high - middle)) * (1 + 2 / Math.sqrt(few)) * (last - high));
   }
 
   peak(member, columns, sign) {
