@@ -85,8 +85,8 @@ def _shortened(text: str) -> str:
     if len(text) <= _HEAD + _TAIL:
         return text
     head, tail = text[:_HEAD], text[-_TAIL:]
-    head = head.rpartition("\n")[0] or head.rpartition(" ")[0]
-    tail = tail.partition("\n")[2] or tail.partition(" ")[2]
+    head = head.rpartition("\n")[0] or head.rpartition(" ")[0] or head
+    tail = tail.partition("\n")[2] or tail.partition(" ")[2] or tail
     return f"{head}\n  [...]\n{tail}"
 
 
