@@ -191,3 +191,20 @@ def crowded(_):
 def test_finding_the_model_copies_no_memory_that_is_shared_with_workers(job):
     run(job, crowded)
     assert job.hear("grown") < 0.3
+
+
+def slow_to_wrap(_):
+    import glob
+
+    import trackmerge
+
+    inside.group(rank=0, world_size=1, init_method=f"file://{os.getcwd()}/store")
+    inside.until(lambda: glob.glob(".trackmerge/*/report.html"))
+    with trackmerge.wrap(None, dir="own") as tracker:
+        tracker.log({"loss": 1})
+
+
+def test_a_script_that_takes_long_to_reach_wrap_leaves_only_its_own_journal(job):
+    run(job, slow_to_wrap)
+    assert not (job.folder / ".trackmerge").exists()
+    assert len(list(job.folder.glob("own/*/1/manifest.json"))) == 1

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trackmerge.backends.handle import CallFollower, Ending, RunHandle
-from trackmerge.journal.attempt import Attempt
+from trackmerge.journal.attempt import Attempt, attempts
 from trackmerge.model.config import Config
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.notices import Once
@@ -116,10 +116,11 @@ class HubSupervisor:
         self.abort()
         for handle in self.opened.handles:
             handle.release(Ending("finished"))
-        shutil.rmtree(self._attempt, ignore_errors=True)
-        with contextlib.suppress(OSError):  # Only empty folders go.
-            self._attempt.parent.rmdir()
-            self._attempt.parent.parent.rmdir()
+        run = self._attempt.parent  # The hub may have written a report there.
+        is_alone = all(attempt.folder == self._attempt for attempt in attempts(run))
+        shutil.rmtree(run if is_alone else self._attempt, ignore_errors=True)
+        with contextlib.suppress(OSError):  # It goes only if it is empty.
+            run.parent.rmdir()
 
     def drain(self, deadline: float, wait: float, *, release: RunHandle | None = None) -> None:
         """Delivers all that has been logged so far, and carries on."""
