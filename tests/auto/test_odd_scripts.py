@@ -2,13 +2,16 @@
 
 import os
 import sys
+import time
 
 import pytest
 
+import trackmerge
 from tests.auto.launching import PATIENT, RUN
 from tests.integrations.starting import FORK
 from tests.support import inside
 from tests.support.commands import export, summary
+from tests.support.findings import findings_in
 
 
 def run(job, program, *, launcher=(sys.executable,), code=0, **options):
@@ -196,8 +199,6 @@ def test_finding_the_model_copies_no_memory_that_is_shared_with_workers(job):
 def slow_to_wrap(_):
     import glob
 
-    import trackmerge
-
     inside.group(rank=0, world_size=1, init_method=f"file://{os.getcwd()}/store")
     inside.until(lambda: glob.glob(".trackmerge/*/report.html"))
     with trackmerge.wrap(None, dir="own") as tracker:
@@ -208,3 +209,32 @@ def test_a_script_that_takes_long_to_reach_wrap_leaves_only_its_own_journal(job)
     run(job, slow_to_wrap)
     assert not (job.folder / ".trackmerge").exists()
     assert len(list(job.folder.glob("own/*/1/manifest.json"))) == 1
+
+
+def hanging_in_a_save(rank):
+    import torch
+
+    class Stuck:
+        def __reduce__(self):
+            while (rank, step) == (1, 7) and not os.path.exists("go"):
+                time.sleep(1)
+            return int, ()
+
+    inside.group()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for step in range(10):  # noqa: B007
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        torch.save(Stuck(), f"saved-{rank}")
+    inside.leave_group()
+
+
+def test_a_hang_is_told_with_the_last_whole_step_and_without_our_frames(job):
+    command = [*RUN, "--stall-timeout=2s", "--", *FORK, "torch._dynamo", job.script(hanging_in_a_save)]
+    process, journal = job.spawn(command, PATIENT), job.folder / ".trackmerge"
+    stall = inside.until(lambda: next((each for each in findings_in(journal) if each.kind == "stall"), None))
+    (job.folder / "go").touch()
+    job.wait([process])
+    assert stall.ranks == (1,) and "after step 7" in stall.text and "in __reduce__" in stall.text
+    assert os.path.dirname(trackmerge.__file__) not in stall.text

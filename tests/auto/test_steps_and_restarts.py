@@ -49,7 +49,7 @@ def train(rank, first=0, last=30, tracker=None, gives_steps=True, checkpoint=Non
             if rank == 1:
                 raise RuntimeError("a planted error")
             time.sleep(60)
-    dist.destroy_process_group()
+    inside.leave_group()
 
 
 def start(job, env=None, **options):
@@ -158,7 +158,7 @@ def test_the_ranks_stand_beside_a_run_that_their_parent_has_opened(job):
 def evaluating_first(rank):
     import torch
 
-    dist = inside.group()
+    inside.group()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     model.module.register_forward_hook(lambda *_: time.sleep(0.1))
@@ -173,10 +173,9 @@ def evaluating_first(rank):
         get_batch()
         model(torch.ones(2)).backward()
         optimizer.step()
-    dist.destroy_process_group()
+    inside.leave_group()
 
 
-@pytest.mark.xfail(run=False, reason="the job hangs after its last step, and the cause is not known")
 def test_a_wait_for_an_evaluation_before_the_first_step_is_not_start_up_as_well(job):
     job.wait([job.spawn([*RUN, "--", *FORK, "torch._dynamo", job.script(evaluating_first)], PATIENT)])
     seconds = summary(job.journal())["seconds"]

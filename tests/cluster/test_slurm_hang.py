@@ -14,7 +14,7 @@ from tests.support.jobs import ROOT
 def train(rank):
     import torch
 
-    dist = inside.group()
+    inside.group()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     for step in range(12):
@@ -22,7 +22,7 @@ def train(rank):
             time.sleep(600)  # The hang.
         model(torch.ones(2)).backward()
         optimizer.step()
-    dist.destroy_process_group()
+    inside.leave_group()
 
 
 def listen(_):

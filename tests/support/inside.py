@@ -86,6 +86,14 @@ def group(**options):
     return dist
 
 
+def leave_group():
+    """torch can deadlock if DDP frees a gloo group right after backward. The barrier lets its threads finish."""
+    import torch.distributed as dist
+
+    dist.barrier()
+    dist.destroy_process_group()
+
+
 def hub_pid():
     """On rank 0, the hub's process id."""
     import psutil

@@ -36,7 +36,7 @@ def program(rank, steps, batch=0.0, save=0.0, savers=2, validate=0.0, encode=0.0
             time.sleep(save)
             return int, ()
 
-    dist = inside.group()
+    inside.group()
     model, encoder = torch.nn.parallel.DistributedDataParallel(Net(2, 2)), Encoder(2, 2).eval()
     optimizer, inputs = torch.optim.SGD(model.parameters(), lr=0.01), torch.ones(2)
     time.sleep(opening * (rank == 0))
@@ -54,7 +54,7 @@ def program(rank, steps, batch=0.0, save=0.0, savers=2, validate=0.0, encode=0.0
             with torch.no_grad():
                 for _ in range(4):
                     other(inputs)
-    dist.destroy_process_group()
+    inside.leave_group()
 
 
 @pytest.fixture(scope="module")

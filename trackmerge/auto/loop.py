@@ -230,9 +230,10 @@ class LoopWatcher:
         if (adapter := self._running()) is None:
             return
         self._position *= updates == self._updates
-        self._updates, adapter.context.activity.step = updates, self._first_step + updates - 1
-        if self._given is None:
-            adapter.context.activity.on_step(self._first_step + updates - 1)
+        self._updates, activity = updates, adapter.context.activity
+        activity.step = None if self._given else self._first_step + updates - 1
+        if activity.step is not None:
+            activity.on_step(activity.step)
         self._begin_training(adapter)
         if (loss := self._losses.take()) is not None:
             self._position += 1

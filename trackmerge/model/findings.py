@@ -53,6 +53,10 @@ class Finding(msgspec.Struct, frozen=True):
         return () if self.rank is None else (self.rank, *self.others)
 
     @property
+    def is_lasting_stall(self) -> bool:
+        return self.kind == "stall" and self.until_step is None
+
+    @property
     def is_news(self) -> bool:
         """One without a text only names a further rank."""
         return bool(self.text) and not self.is_minor

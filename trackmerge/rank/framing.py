@@ -182,7 +182,8 @@ class FrameMaker:
 
     @property
     def _step(self) -> int | None:
-        return self._activity.step if self._aggregator.step is None else self._aggregator.step
+        steps = self._activity.step, self._aggregator.step
+        return max((step for step in steps if step is not None), default=None)
 
     def _heartbeat(self) -> Heartbeat:
         heartbeat = self.monitor.heartbeat(self._step, self._wall())

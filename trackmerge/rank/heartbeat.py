@@ -27,10 +27,11 @@ from trackmerge.rank.threads import current_frames
 
 _DISTRIBUTED = os.path.join("torch", "distributed", "")
 _AUTOGRAD = os.path.join("torch", "autograd", "")
+_PACKAGE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 _BLOCKED_AFTER = 1.5
 _STACK_AFTER = 10.0
 _STACK_DEPTH = 30
-_INNERMOST = 4  # Beyond these, torch's frames and ours are left out, so that the user's own are in sight.
+_INNERMOST = 4  # Beyond these, torch's frames are left out, so that the user's own are in sight.
 _STACK_CHARACTERS = 8_000
 
 
@@ -59,7 +60,7 @@ class Activity:
         self.wrapped = clock.wall()
         self.startup: float | None = None
         self.on_step: Callable[[int], None] = lambda step: None
-        self.step: int | None = None  # For a rank whose values carry no step.
+        self.step: int | None = None  # The last update, in a loop that gives no steps of its own.
 
     def advance(self) -> None:
         self.progressed = self._wall()
@@ -189,11 +190,15 @@ def _stack(tops: list[FrameType]) -> str:
 
 
 def _lines_of(top: FrameType) -> str:
-    frames = list(traceback.walk_stack(top))
-    frames[_INNERMOST:] = [each for each in frames[_INNERMOST:] if not _is_library_frame(each[0])]
+    frames = [each for each in traceback.walk_stack(top) if each[0] is top or not _is_ours(each[0])]
+    frames[_INNERMOST:] = [each for each in frames[_INNERMOST:] if not _is_torchs(each[0])]
     lines = [f'  File "{f.f_code.co_filename}", line {n}, in {f.f_code.co_name}' for f, n in frames]
     return "\n".join(reversed(lines[:_STACK_DEPTH]))
 
 
-def _is_library_frame(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in ("torch", "trackmerge")
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
+def _is_torchs(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] == "torch"

@@ -36,7 +36,7 @@ def arrange(attempts: Iterable[tuple[list[Finding], str]]) -> list[Told]:
 
 
 def _is_decisive(finding: Finding) -> bool:
-    return finding.kind in ("crash", "lost") or (finding.kind == "stall" and finding.until_step is None)
+    return finding.kind in ("crash", "lost") or finding.is_lasting_stall
 
 
 def _joined(findings: list[Finding], outcome: str) -> list[Finding]:
@@ -64,8 +64,8 @@ def _completed(finding: Finding, outcome: str) -> Finding:
     first, *rest = finding.text.split("\n")
     if finding.kind in _LOSSES and finding.others:
         first += f" With it went {list_ranks(sorted(finding.others))}."
-    elif finding.kind == "stall" and finding.until_step is None and outcome in ("killed", "failed"):
+    elif finding.is_lasting_stall and outcome in ("killed", "failed"):
         first += " The job was killed while hung." if outcome == "killed" else " The job ended while hung."
-    elif finding.kind == "stall" and finding.until_step is None and outcome == "finished":
+    elif finding.is_lasting_stall and outcome == "finished":
         return replace(finding, until_step=finding.step or 0)
     return replace(finding, text="\n".join([first, *rest]))

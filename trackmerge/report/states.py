@@ -20,13 +20,13 @@ def job_state(attempt: Attempt, findings: list[Finding]) -> JobState:
         return "failed"
     if not attempt.running():
         return "killed"
-    return "stalled" if any(map(_is_lasting_stall, findings)) else "running"
+    return "stalled" if any(finding.is_lasting_stall for finding in findings) else "running"
 
 
 def rank_states(attempt: Attempt, findings: list[Finding]) -> Iterator[tuple[RankStatus, str]]:
     status, is_running = attempt.status(), attempt.running()
     raised = {rank for finding in findings if finding.kind == "crash" for rank in finding.ranks}
-    stuck = {rank for finding in filter(_is_lasting_stall, findings) for rank in finding.ranks}
+    stuck = {rank for finding in findings if finding.is_lasting_stall for rank in finding.ranks}
     for rank in status.ranks:
         state: str = rank.state
         if rank.raised or rank.rank in raised:
@@ -40,7 +40,3 @@ def rank_states(attempt: Attempt, findings: list[Finding]) -> Iterator[tuple[Ran
         elif state == "awaited" and not is_running:
             state = "never seen"
         yield rank, state
-
-
-def _is_lasting_stall(finding: Finding) -> bool:
-    return finding.kind == "stall" and finding.until_step is None
