@@ -1,4 +1,4 @@
-"""Each example runs as its docstring says, and the docs show it as it is."""
+"""Each example runs as its docstring says, and its page links to it."""
 
 import sys
 
@@ -31,5 +31,5 @@ def test_example_shows_both_ranks_learning(job, name):
 
 
 @pytest.mark.parametrize(("name", "page"), PAGES.items())
-def test_docs_show_the_example(name, page):
-    assert (ROOT / f"examples/{name}.py").read_text() in (ROOT / f"docs/{page}.md").read_text()
+def test_docs_link_to_the_example(name, page):
+    assert f"(../examples/{name}.py)" in (ROOT / f"docs/{page}.md").read_text()

@@ -88,7 +88,7 @@ def test_only_a_monitored_key_that_differs_between_ranks_gives_a_warning(both, s
 def test_the_way_in_from_lightning_cli(job):
     pytest.importorskip("jsonargparse")
     example = ROOT / "examples/lightning_cli.py"
-    assert example.read_text() in (ROOT / "docs/lightning.md").read_text()
+    assert f"(../examples/{example.name})" in (ROOT / "docs/lightning.md").read_text()
     logger = {"class_path": "CSVLogger", "init_args": {"save_dir": ".", "version": 0}}
     flags = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.max_steps=4"]
     flags += ["--trainer.log_every_n_steps=1", f"--trainer.logger={json.dumps(logger)}"]

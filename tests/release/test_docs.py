@@ -1,7 +1,6 @@
 """Every Python block of the docs runs, and every link leads somewhere.
 
-A block that is a whole file of examples/ is run by that file's own test. The others run here, among the names
-that their text takes for granted.
+The blocks run among the names that their text takes for granted.
 """
 
 import re
@@ -13,14 +12,12 @@ from tests.support import inside
 from tests.support.jobs import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = {path.read_text() for path in ROOT.glob("examples/*.py")}
 FRAMEWORKS = ("lightning.md", "transformers.md", "accelerate.md")
 
 
 def blocks(frameworks):
     texts = [page.read_text() for page in PAGES if (page.name in FRAMEWORKS) == frameworks]
-    found = [block for text in texts for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL)]
-    return [block for block in found if block not in EXAMPLES]
+    return [block for text in texts for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL)]
 
 
 def test_plain_blocks_run_on_two_ranks(job):
@@ -75,6 +72,7 @@ def test_framework_blocks_run(job):
             "trainer": transformers.Trainer(torch.nn.Linear(1, 1), arguments),
             "accelerator": accelerate.Accelerator(cpu=True),
             "batch": [0],
+            "tracker": trackmerge.wrap(None),
         }
         for block in blocks:
             exec(block, names := dict(given))

@@ -2,6 +2,10 @@
 
 A rank that has an unfinished operation, or is blocked in one, *waits*. Any other is *free*: it is in its own code.
 The free ranks that others need are the culprits. If all wait, then a card has stopped, or the ranks wait in a circle.
+
+A rank that is still in collectives which its groups have finished has a stopped card. Of ranks in different
+collectives the minority is named, and so of two ranks neither. Where torch keeps no record, the culprit is the rank
+that has begun the fewest operations in its groups.
 """
 
 from __future__ import annotations

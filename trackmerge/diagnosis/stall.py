@@ -5,7 +5,9 @@ The finding then blames the ranks that the others wait for in a collective, or t
 there are none, it shows where the ranks are.
 
 On NCCL silence says little. A rank that waits goes on launching kernels until its queue is full, and compiled code
-then blocks with Python's lock in hand. So there the ranks that can still be heard are asked first.
+then blocks with Python's lock in hand. So there the ranks that can still be heard are asked first. Those
+with nothing unfinished are named if the rest wait or are silent. If all that are heard wait, up to half may be named
+for their silence. In a compiled job that is only a single one, and only if no heard card can be the stuck one.
 """
 
 from __future__ import annotations

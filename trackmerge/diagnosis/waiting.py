@@ -1,7 +1,9 @@
 """Compares the ranks' surveys, and so tells each rank's waiting from its own work.
 
 A rank waits at a collective from its own arrival until the last member's. On a device the same lag is by how much
-longer the collective ran there than on the member where it was shortest.
+longer the collective ran there than on the member where it was shortest. torch records that only with
+TORCH_NCCL_ENABLE_TIMING, and it is not used in backward and sync, where collectives overlap with work. Without it, a
+rank's wait is how much longer than the quickest rank it spent in the parts that have collectives. Transfer is compute.
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""The journal: append-only, checksummed files with one writer. docs/journal.md gives the format."""
+"""The journal: append-only, checksummed files with one writer. docs/journal.md lists them."""

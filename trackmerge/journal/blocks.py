@@ -1,4 +1,14 @@
-"""A file of checksummed blocks. Each block has a head and a tail, which can be read apart."""
+"""A file of checksummed blocks. Each block has a head and a tail, which can be read apart.
+
+The file begins with the 8 bytes `TRKMERGE` and the format as a uint32. All numbers are little-endian. A block is:
+
+    4, 4   the lengths of the head and of the tail
+    4, 4   their CRC-32s
+    4      the CRC-32 of those 16 bytes
+    any    the head, and then the tail
+
+Damage to a head or a tail costs that block. Damage to the 20 bytes before them costs the rest of the file.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""The bytes of format 3: of a record, and of the state that is saved beside the records."""
+"""The bytes of format 3: of a record, and of the state that is saved beside the records.
+
+A record is one block. Its head is a `_Head` in MessagePack, and its tail is empty or a `_Tail`. Each point owns the
+next `count` shares. A point is identified by its key, `visit` and `slot`, and a higher `revision` replaces a lower.
+For a sample, `slot` is its Unix millisecond. A folded segment that is kept for a tracker has no shares.
+
+`folded` and `overview` are one block each, with an `Overview` as its head and a list of `Era` as its tail. In a file of
+frames the tails are empty, the first head is a `Checkpoint`, and each further one is a `Frame`.
+"""
 
 from __future__ import annotations
 
@@ -43,18 +51,19 @@ class _Layout(msgspec.Struct, omit_defaults=True):
     """What says whose the values are. It repeats itself, and so is compressed."""
 
     keys: list[Key]
-    columns: list[bytes]
+    columns: list[bytes]  # `_STORED_COLUMNS`, with the types that they have in `POINT`.
+    # Differences as uint32. A member is a rank or a node, plus (GPU index + 1) * 2**24 if the rank drives several.
     members: bytes = b""
-    weights: bytes = b""  # One for each share, or one for all.
-    changes: bytes = b""
+    weights: bytes = b""  # float64, for each share or for all. 0 marks a second reading of a shared card.
+    changes: bytes = b""  # In a correction, a byte for each share: 0 added, 1 a new value, 2 the same value.
 
 
 class _Tail(msgspec.Struct, array_like=True):
     """A record's points. Measured values would hardly shrink, so they are not compressed."""
 
     layout: bytes
-    merged: bytes
-    shares: bytes
+    merged: bytes  # float64, for each point.
+    shares: bytes  # float64, for each share.
 
 
 _read_head = msgspec.msgpack.Decoder(_Head).decode

@@ -1,4 +1,9 @@
-"""Writes the hub's frames and records in an order from which a new hub can take over, through outages of the disk."""
+"""Writes the hub's frames and records in an order from which a new hub can take over, through outages of the disk.
+
+Every I/O error is taken as passing. Frames and records are then held in memory, and the acknowledgements say which
+frames are not stored, so that the ranks keep those for a hub that takes over. No frame is deleted before its records
+are synced.
+"""
 
 from __future__ import annotations
 

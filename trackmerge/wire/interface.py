@@ -1,4 +1,15 @@
-"""Chooses where the hub listens: on loopback for one node, else on the interface that the job uses."""
+"""Chooses where the hub listens: on loopback for one node, else on the interface that the job uses.
+
+The first of these applies:
+
+1. TRACKMERGE_HUB_HOST.
+2. Loopback, if the job has one rank or the launcher counts one node.
+3. The interface in GLOO_SOCKET_IFNAME or NCCL_SOCKET_IFNAME.
+4. The interface that leads to the master's address.
+5. Every interface, if that address is loopback and the launcher counts several nodes.
+6. The address at which another node has connected to the store in rank 0.
+7. Loopback.
+"""
 
 from __future__ import annotations
 
