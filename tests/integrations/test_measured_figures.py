@@ -190,3 +190,30 @@ def test_generation_and_rewards_are_named_and_are_no_evaluation(trainer_job):
     assert found["seconds"]["evaluation"] == 0
     seconds = {code["function"]: code["seconds"] for code in found["code"]}
     assert seconds["generate"] > 1.2 and seconds["rewards"] > 0.75
+
+
+def nan_program(rank):
+    import torch
+    import transformers
+
+    class Model(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, inputs):
+            self.calls += 1
+            factor = float("nan") if (rank, self.calls) == (1, 13) else 1.0
+            return {"loss": super().forward(inputs).square().mean() * factor}
+
+    usual = {"use_cpu": True, "ddp_backend": "gloo", "disable_tqdm": True, "report_to": []}
+    arguments = transformers.TrainingArguments(
+        "out", max_steps=30, logging_steps=10, save_strategy="no", **usual
+    )
+    trainer = transformers.Trainer(Model(2, 1), arguments, None, [{"inputs": torch.ones(2)}] * 512)
+    trackmerge.wrap(trainer)
+    trainer.train()
+
+
+def test_under_the_trainer_a_nan_between_two_logs_is_traced_to_its_rank_and_step(job):
+    run_forked(job, TRANSFORMERS, nan_program)
+    found = [each for each in summary(job.journal())["findings"] if each["kind"] == "nonfinite"]
+    assert [(each["ranks"], each["since_step"]) for each in found] == [([1], 13)]
