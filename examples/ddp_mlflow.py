@@ -48,7 +48,7 @@ def train(rank, meeting_place):
     model = nn.parallel.DistributedDataParallel(layers.to(device))
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
 
-    with trackmerge.wrap(open_run, layout="runs") as tracker:  # On every rank. Only rank 0 calls open_run.
+    with trackmerge.wrap(open_run) as tracker:  # On every rank. Only rank 0 calls open_run.
         tracker.instrument(model, optimizer)
         for step in range(STEPS):
             points, arms = spirals(2048, 0.3 + 0.3 * rank, device)
@@ -68,18 +68,16 @@ def show_results():
     client = MlflowClient(STORE)
     experiment = client.get_experiment_by_name(EXPERIMENT).experiment_id
     run = client.search_runs([experiment], order_by=["start_time DESC"], max_results=1)[0]
-    children = client.search_runs([experiment], f"tags.mlflow.parentRunId = '{run.info.run_id}'")
-    last = {child.data.tags["trackmerge.rank"]: child.data.metrics for child in children}
-    ranks = [last[str(rank)] for rank in range(RANKS)]
     print(f"\nRead back from MLflow, at step {STEPS - 1}:")
     print(f"{'':<22}{'merged':>10}" + "".join(f"{f'rank {rank}':>10}" for rank in range(RANKS)))
-    for key in ("train/loss", "train/accuracy", "samples"):
-        values = [run.data.metrics[key], *(rank[key] for rank in ranks)]
-        print(f"{key:<22}" + "".join(f"{value:>10.4g}" for value in values))
-    for key in ("process/memory_gib", "gpu/memory_used_gib"):
-        values = [last["all"].get(f"system/{key}/mean"), *(rank.get(f"system/{key}") for rank in ranks)]
-        if None not in values:
-            print(f"{key:<22}" + "".join(f"{value:>10.4g}" for value in values))
+    rows = {key: (key, f"ranks/{key}") for key in ("train/loss", "train/accuracy", "samples")}
+    rows |= {
+        key: (f"system/{key}/mean", f"system/{key}") for key in ("process/memory_gib", "gpu/memory_used_gib")
+    }
+    for key, (merged, of_ranks) in rows.items():
+        names = [merged, *(f"{of_ranks}/rank_{rank}" for rank in range(RANKS))]
+        if set(names) <= run.data.metrics.keys():  # There may be no GPU, or another layout.
+            print(f"{key:<22}" + "".join(f"{run.data.metrics[name]:>10.4g}" for name in names))
     journals = Path(trackmerge.Settings().dir).absolute()
     print(f"\nReport: {journals / run.info.run_id / 'report.html'}")
     print(f"Charts: {sys.executable} -m mlflow ui --backend-store-uri {STORE}")

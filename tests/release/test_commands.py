@@ -5,19 +5,18 @@ import sys
 from pathlib import Path
 
 from tests.support.jobs import free_port
-from tests.support.runs import family
 
 NO_TRACKER = {"MLFLOW_TRACKING_URI": None, "WANDB_MODE": None}
 
 
 def test_the_demo_trains_and_ends_with_the_report_and_the_charts(job):
     _, output = job.with_mlflow().command("demo")
-    run, children = family(job.mlflow_runs())
+    (run,) = job.mlflow_runs()
     assert [step for step, _ in run.history("train/loss")] == list(range(200))
     assert run.values("train/accuracy")[-1] > 0.9
-    clean, noisy = (children[f"rank {rank}"].values("train/loss") for rank in (0, 1))
+    clean, noisy = (run.values(f"ranks/train/loss/rank_{rank}") for rank in (0, 1))
     assert min(noisy[100:]) > 2 * max(clean[100:])
-    assert {"time/backward_ms", "system/process/memory_gib"} <= children["rank 1"].keys
+    assert {"ranks/time/backward_ms/rank_1", "system/process/memory_gib/rank_1"} <= run.keys
     assert f"{noisy[-1]:.4g}" in output
     report, charts = output.splitlines()[-3:-1]
     assert Path(report.removeprefix("Report: ")).is_file()

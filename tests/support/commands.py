@@ -7,6 +7,8 @@ from click.testing import CliRunner
 
 from trackmerge.cli import main
 
+_APART = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}  # Before click 8.2.
+
 
 def command(*arguments, code=0):
     """Gives stdout and stderr together."""
@@ -14,7 +16,7 @@ def command(*arguments, code=0):
 
 
 def stdout(*arguments):
-    return _invoke(arguments).stdout
+    return _invoke(arguments, **_APART).stdout
 
 
 def summary(run, *options):
@@ -26,7 +28,7 @@ def export(run, *options):
     return list(csv.DictReader(stdout("export", run, *options).splitlines(True)))
 
 
-def _invoke(arguments, code=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+def _invoke(arguments, code=0, **options):
+    result = CliRunner(**options).invoke(main, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == code, result.output
     return result

@@ -9,11 +9,11 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import functools
-import io
 import math
 import mmap
 import os
 import subprocess
+import tempfile
 
 import msgspec
 
@@ -55,7 +55,8 @@ class BlackBox:
 
     def __init__(self) -> None:
         resources.fill_standard_descriptors()
-        self._file = io.FileIO(os.memfd_create("trackmerge"), "r+")
+        # conda's builds of Python lack `os.memfd_create`.
+        self._file = tempfile.TemporaryFile(buffering=0, dir="/dev/shm")  # noqa: SIM115
         self._file.write(bytes(FAULT))
         self._memory = mmap.mmap(self._file.fileno(), FAULT)
         self.step = memoryview(self._memory)[:ODD_VALUES].cast("q")

@@ -68,9 +68,8 @@ class Sender:
     def start(self) -> None:
         self._frames.sampler.start()
         if "lost" not in self._context.config.disabled_checks:
-            with contextlib.suppress(
-                OSError, ValueError, AttributeError
-            ):  # Without a witness, only the cause of a death is unknown.
+            # Without a witness, only the cause of a death is unknown.
+            with contextlib.suppress(OSError, ValueError):
                 self._call_witness()
         self._thread.start()
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -209,6 +209,7 @@ class Passes:
     def _begin_backward(self, arguments: tuple[Any, ...]) -> _Backward | None:
         timeline, steps = self._timeline, self._steps
         run = _Backward(not self._in_backward)
+        roots = arguments[0] if arguments and isinstance(arguments[0], (tuple, list)) else arguments[:1]
         if run.is_outermost:
             part = timeline.part
             if part.kind == PAUSE or part.span is INFERENCE or timeline.thread != threading.get_ident():
@@ -224,15 +225,15 @@ class Passes:
             self._in_backward, self.awaits_backward, self._latest = True, False, None
             if steps.is_split:
                 self._namer.note_loop()
-            if self.keeps_losses and type(roots := arguments[0]) is tuple and len(roots) == 1:
+            if self.keeps_losses and len(roots) == 1:
                 loss = roots[0]
                 if type(loss) is torch.Tensor and not loss.ndim and len(steps.current.losses) < _MAX_LOSSES:
                     steps.current.losses.append(loss.detach())
         if steps.is_split and not compiled_autograd.compiled_autograd_enabled:
-            self._watch_end(run, arguments)
+            self._watch_end(run, roots)
         return run
 
-    def _watch_end(self, run: _Backward, arguments: tuple[Any, ...]) -> None:
+    def _watch_end(self, run: _Backward, roots: Sequence[Any]) -> None:
         """DDP and FSDP wait for their gradients in callbacks, after the last node. Ours is queued before theirs."""
 
         def ended() -> None:
@@ -241,10 +242,8 @@ class Passes:
         def begun(_: object) -> None:
             _queue_callback(Hook(ended, self._guard))
 
-        roots = arguments[0] if arguments else ()
-        for root in roots[:1] if isinstance(roots, tuple | list) else [roots]:
-            if node := getattr(root, "grad_fn", None):
-                run.hook = node.register_prehook(Hook(begun, self._guard))
+        if roots and (node := getattr(roots[0], "grad_fn", None)):
+            run.hook = node.register_prehook(Hook(begun, self._guard))
 
     def _end_backward(self, run: _Backward) -> None:
         if run.hook:
