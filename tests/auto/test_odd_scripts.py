@@ -10,7 +10,7 @@ import trackmerge
 from tests.auto.launching import PATIENT, RUN
 from tests.integrations.starting import FORK
 from tests.support import inside
-from tests.support.commands import export, summary
+from tests.support.commands import command, export, summary
 from tests.support.findings import findings_in
 
 
@@ -78,6 +78,7 @@ def scaled(_):
 
 
 def test_the_loss_is_the_sum_over_micro_batches_without_the_scalers_factor(job):
+    pytest.importorskip("torch", "2.3", reason="GradScaler works only on a GPU")
     run(job, scaled)
     for key, losses in zip(
         ("backward_loss", "backward_loss_2"), zip(*job.hear("losses"), strict=True), strict=True
@@ -231,10 +232,11 @@ def hanging_in_a_save(rank):
 
 
 def test_a_hang_is_told_with_the_last_whole_step_and_without_our_frames(job):
-    command = [*RUN, "--stall-timeout=2s", "--", *FORK, "torch._dynamo", job.script(hanging_in_a_save)]
-    process, journal = job.spawn(command, PATIENT), job.folder / ".trackmerge"
+    line = [*RUN, "--stall-timeout=2s", "--", *FORK, "torch._dynamo", job.script(hanging_in_a_save)]
+    process, journal = job.spawn(line, PATIENT), job.folder / ".trackmerge"
     stall = inside.until(lambda: next((each for each in findings_in(journal) if each.kind == "stall"), None))
     (job.folder / "go").touch()
     job.wait([process])
     assert stall.ranks == (1,) and "after step 7" in stall.text and "in __reduce__" in stall.text
     assert os.path.dirname(trackmerge.__file__) not in stall.text
+    assert "The stall is over" in " ".join(command("summary", job.journal()).split())

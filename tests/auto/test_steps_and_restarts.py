@@ -187,3 +187,33 @@ def test_a_checkpoint_that_every_rank_writes_to_one_path_is_known_again(job):
     start(job, checkpoint="by all", last=40)
     found = summary(job.journal())
     assert (found["attempts"], found["steps"], found["replayed_steps"]) == (2, 40, 10)
+
+
+def replaying(_, last):
+    import os
+
+    import torch
+
+    optimizer = torch.optim.Adam((model := torch.nn.Linear(2, 1)).parameters())
+    if first := 10 * os.path.exists("saved"):
+        optimizer.load_state_dict(torch.load("saved"))
+
+    def wait_for_a_lock():
+        time.sleep(3)
+
+    for step in range(first, last):
+        if step == 3:
+            wait_for_a_lock()
+        model.register_forward_hook(lambda *_: time.sleep(0.4)) if step == first else None
+        model(torch.ones(2)).backward()
+        optimizer.step()
+        if step == 9:
+            torch.save(optimizer.state_dict(), "saved")
+
+
+def test_a_function_keeps_the_time_that_it_took_before_the_replayed_steps(job):
+    for last in (15, 16):
+        job.wait([job.spawn([*RUN, sys.executable, job.script(replaying, last=last)], PATIENT)])
+    found = summary(job.journal())
+    assert (found["replayed_steps"], found["code"][0]["function"]) == (5, "wait_for_a_lock")
+    assert found["code"][0]["seconds"] == pytest.approx(3, abs=0.3)

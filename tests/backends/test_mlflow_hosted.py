@@ -160,6 +160,7 @@ def test_a_limit_on_a_batch_is_not_taken_for_one_on_names(job, shared_job, hoste
 def test_sync_writes_to_the_jobs_workspace_and_links_there(job, shared_job, server, hosted, monkeypatch):
     from mlflow import MlflowClient
 
+    pytest.importorskip("mlflow.utils.workspace_context", reason="this MLflow has no workspaces")
     run = MlflowClient(server).create_run("0").info.run_id
     hosted.has_workspaces = True
     monkeypatch.setenv("MLFLOW_WORKSPACE", "team-a")

@@ -210,3 +210,10 @@ def test_a_thousand_ranks_take_a_small_share_of_a_core():
     # Making the surveys takes about 1% of the 6.4 s that they stand for, and slows down with the machine.
     assert min(judging) < 7 * max(making)
     assert [finding.ranks for finding in hub.findings] == [(700,)]
+
+
+def test_one_long_hang_does_not_dilute_the_cost_of_data():
+    data, forward, hub = work([150, 150]), work([100, 100]), Hub(2)
+    data[:, -1], forward[:, -1] = 160, 30_000
+    assert hub.observe({"data": data, "forward": forward}) == [("input_bound",)]
+    assert hub.findings[0].cost == pytest.approx(0.6, abs=0.01)

@@ -50,3 +50,10 @@ def test_warm_up_and_a_short_spell_raise_nothing(timed_job):
 def test_simulated_days_have_the_findings_that_were_planted_and_no_others():
     found = long_jobs.measure(healthy=3, planted=3)
     assert (found["their_findings"], found["slowdowns"], found["leaks"]) == (0, 3, 3)
+
+
+def test_pauses_within_a_short_spell_do_not_make_it_last():
+    lengths = np.full(20_000, 0.5)
+    lengths[15_000:15_240] *= 1.45
+    lengths[[15_050, 15_150]] += 290
+    assert long_jobs.slowdowns(lengths) == []

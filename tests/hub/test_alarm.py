@@ -110,6 +110,7 @@ def test_a_stalled_job_exits_with_its_values_and_its_finding(job, how, ranks):
         "failed",
     ]
     assert job.sink().values("loss")[-1] == 3
+    assert '"state":"failed","step"' in (job.journal() / "report.html").read_text()
 
 
 @pytest.mark.parametrize("how", ["scores", "uploads"])

@@ -41,7 +41,7 @@ class Hub:
 
     def finish(self):
         deadline = time.monotonic() + 1_000
-        until(lambda: self.presenter.finish(deadline), 60)
+        until(lambda: self.presenter.finish(deadline, None), 60)
         return deadline
 
 
@@ -102,7 +102,7 @@ def test_an_outage_is_left_to_the_forwarder_to_report_and_is_made_up_for(hub, mo
         deadline = hub.finish()
     assert (hub.journal.run / "report.html").exists() and not hub.attached.exists()
     hub.deliver_rows()
-    until(lambda: hub.presenter.finish(deadline))
+    until(lambda: hub.presenter.finish(deadline, None))
     hub.presenter.close()
     assert hub.attached.exists() and not hub.warnings()
 

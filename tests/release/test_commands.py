@@ -19,7 +19,7 @@ def test_the_demo_trains_and_ends_with_the_report_and_the_charts(job):
     assert {"ranks/time/backward_ms/rank_1", "system/process/memory_gib/rank_1"} <= run.keys
     assert f"{noisy[-1]:.4g}" in output
     report, charts = output.splitlines()[-3:-1]
-    assert Path(report.removeprefix("Report: ")).is_file()
+    assert '"state":"finished","step":199' in Path(report.removeprefix("Report: ")).read_text()
     assert "viewStateShareKey" in output.splitlines()[-1]
     assert "mlflow ui --backend-store-uri sqlite:///" in charts
 

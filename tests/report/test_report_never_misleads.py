@@ -10,9 +10,10 @@ import pytest
 
 import trackmerge
 from tests.support import inside
+from tests.support.commands import stdout as command
 from tests.support.journals import STARTED, Journal
 from tests.support.long_run import LongRun
-from tests.support.report_page import Chart, command, exported, said
+from tests.support.report_page import Chart, exported, said
 from tests.support.simulation import Simulation
 from trackmerge.journal.attempt import Status
 from trackmerge.model import keys

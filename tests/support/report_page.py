@@ -4,9 +4,7 @@ import csv
 import io
 import re
 
-from click.testing import CliRunner
-
-from trackmerge.cli import main
+from tests.support.commands import stdout as command
 
 # Notes each path that is stroked and each text, on its canvas.
 _RECORDER = """
@@ -37,12 +35,6 @@ _PIXELS = """(node, [which, left, right, top, bottom]) => {
   const box = [bbox.left + left * bbox.width, bbox.top + top * bbox.height];
   return [...ctx.getImageData(...box, size(left, right, bbox.width), size(top, bottom, bbox.height)).data];
 }"""
-
-
-def command(*arguments):
-    result = CliRunner().invoke(main, list(map(str, arguments)))
-    assert result.exit_code == 0, result.output
-    return result.stdout
 
 
 def record_drawing(page):

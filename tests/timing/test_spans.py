@@ -213,3 +213,31 @@ def test_a_step_that_never_ends_is_no_step(timed_job):
     model(ONES)
     pause("hang")
     assert job.finish().values("time/step_ms") == pytest.approx([10] * 4, abs=1)
+
+
+@pytest.mark.parametrize("framework", [False, True])
+@pytest.mark.parametrize("where", ["after the loader", "in the loader", "in forward"])
+def test_a_hang_that_ends_the_job_is_no_step_time(timed_job, monkeypatch, where, framework):
+    job, step = timed_job(), 0
+    job.timers[0].framework_step = (lambda: step) if framework else None
+    model, optimizer, pause = instrumented(job, forward=100, load=50, hang=30_000)
+
+    def hang(here, *_):
+        if (step, here) == (10, where):
+            pause("hang")
+            job.timers[0].stop()  # As a signal would.
+
+    def load(batch):
+        pause("load")
+        hang("in the loader")
+
+    batches = iter(torch.utils.data.DataLoader(range(11), collate_fn=load))
+    model.register_forward_hook(lambda *_: hang("in forward"))
+    for step in range(11):  # noqa: B007
+        next(batches)
+        hang("after the loader")
+        model(ONES).mean().backward()
+        optimizer.step()
+    found = account(job, monkeypatch)
+    assert (found["steps"], found["step_ms"]["step"]) == (10, pytest.approx(150, abs=6))
+    assert found["seconds"]["other"] == pytest.approx(30, abs=0.3)

@@ -167,7 +167,9 @@ class InputBound:
         usual = np.argsort(data.mean(axis=1))[:-_INPUT_OUTLIERS]
         if data[usual].mean(axis=0).min() < max(_INPUT_SHARE * length[usual].mean(), _INPUT_MS):
             return []
-        least, step_time = float(data.mean(axis=0).min()), float(length.mean())
+        quickest = data.mean(axis=0).argmin()
+        least = float(data[:, quickest].mean())
+        step_time = least + float(np.sort((length - data)[:, quickest])[:-_INPUT_OUTLIERS].mean())
         amount = f"{least:,.0f} ms of each {step_time:,.0f} ms step ({least / step_time:.0%})"
         text = (
             f"every rank waits for data for at least {amount}. Give the loader more workers, keep them with "

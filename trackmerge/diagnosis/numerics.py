@@ -111,7 +111,7 @@ def _logged(points: Points, world_size: int) -> Iterator[Finding]:
 
 
 def _nonfinite(ranks: list[int], time: float, step: int, text: str, subject: str, key: str = "") -> Finding:
-    title = f"Rank {ranks[0]} is not finite" if ranks else "A value is not finite"
+    title = f"A value of rank {ranks[0]} is not finite" if ranks else "A value is not finite"
     first = ranks[0] if ranks else None
     return Finding(
         "nonfinite",

@@ -122,7 +122,8 @@ class Slowdown:
         if self._since is None:
             self._lasted = [(0, 0.0)] * len(_PROOF)
             return
-        count, seconds = self._size * self._every, block.time - recent[-2].time
+        count = self._size * self._every
+        seconds = count * block.level / 1000  # A pause within a slow spell does not make that longer.
         for number, (factor, *_) in enumerate(_PROOF):
             if block.level >= factor * best:
                 self._lasted[number] = self._lasted[number][0] + count, self._lasted[number][1] + seconds

@@ -163,9 +163,9 @@ class Draining:
         done = all(sink.settled for sink in sinks)
         if drain.outcome or drain.release is not None:
             # The report says what is folded, so it waits for the journal's last pass.
-            done &= (not drain.outcome or self._pipeline.upkeep.finish()) and self._presenter.finish(
-                drain.deadline
-            )
+            is_folded = not drain.outcome or self._pipeline.upkeep.finish()
+            outcome = drain.outcome and self._pipeline.outcome_of(drain.outcome)
+            done &= is_folded and self._presenter.finish(drain.deadline, outcome)
         if drain.outcome and (done or left < _ENDING_RESERVE):
             done &= all([sink.end(drain.outcome) for sink in sinks])  # noqa: C419
         done &= not drain.outcome or self._alarm.is_through(self._now)

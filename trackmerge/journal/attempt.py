@@ -82,6 +82,7 @@ class Attempt:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.remainder: Remainder | None = None  # If set, it is read after the stored records.
+        self.ending: Outcome | None = None  # The hub knows the outcome before it may store it.
         self.old_rows = legacy.RowsFile(folder)
         self._once = Once()
 
@@ -116,6 +117,7 @@ class Attempt:
 
     def status(self) -> Status:
         status = self._load("status.json", Status)
+        status.outcome = status.outcome or self.ending
         if self.remainder:
             status.missing, status.unmerged = max(status.missing, self.remainder.missing), 0
             for rank, step in zip(status.ranks, self.remainder.steps, strict=False):

@@ -16,6 +16,7 @@ from trackmerge.journal.overview import Summariser
 from trackmerge.journal.upkeep import Upkeep
 from trackmerge.model.manifest import Manifest
 from trackmerge.model.notices import Once
+from trackmerge.model.records import Outcome
 from trackmerge.publish.uploader import (
     Coverage,
     FiguresUploader,
@@ -49,7 +50,7 @@ class Presenter:
     """
 
     def __init__(self, attempt: Attempt, manifest: Manifest, upkeep: Upkeep, writers: list[Writer]) -> None:
-        self._attempt, self._upkeep = attempt, upkeep
+        self._attempt, self._upkeep = Attempt(attempt.folder), upkeep
         self._path = attempt.folder.parent / html.FILE_NAME
         self._manifest = manifest
         self._views: list[ViewUploader] = []
@@ -86,9 +87,10 @@ class Presenter:
             if uploader.route.address is writer.address:
                 uploader.stop()
 
-    def finish(self, deadline: float) -> bool:
+    def finish(self, deadline: float, outcome: Outcome | None) -> bool:
         """Starts the last update, and says whether it is over. It is polled until the monotonic `deadline`."""
         if deadline != self._asked:
+            self._attempt.ending = outcome
             self._asked, self._asked_at = deadline, time.monotonic()
             self._wake.set()
         if self._answered != deadline:

@@ -57,7 +57,7 @@ class RunContents:
 
     def account(self, last: float | None = None) -> Account:
         """Of the whole run, or of its `last` seconds."""
-        return account(self.attempts, self._totals, [each.finding for each in self.findings()], last)
+        return account(self.attempts, self._totals, self.findings(), last)
 
     def charts(self) -> list[Chart]:
         """Those of the inventory, with the span of their values as far as the windows have them."""

@@ -54,9 +54,12 @@ def _joined(findings: list[Finding], outcome: str) -> list[Finding]:
             joined += [finding] if is_told else []
         elif finding.kind in _LOSSES:
             joined[place] = replace(lead, others=(*lead.others, *finding.ranks))
+        elif finding.kind == "resumed":  # Some readers show only the first line.
+            first, *rest = lead.text.split("\n")
+            text = "\n".join([f"{first} {finding.text.capitalize()}", *rest])
+            joined[place] = replace(lead, text=text, until_step=lead.step or 0)
         else:
-            until = (lead.step or 0) if finding.kind == "resumed" else lead.until_step
-            joined[place] = replace(lead, text=f"{lead.text}\nLater, {finding.text}", until_step=until)
+            joined[place] = replace(lead, text=f"{lead.text}\nLater, {finding.text}")
     return [_completed(finding, outcome) for finding in joined]
 
 

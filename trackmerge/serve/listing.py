@@ -19,6 +19,7 @@ _PAGE = """<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="refresh" content="{refresh}">
 <title>trackmerge runs</title>
+<link rel="icon" href="data:,">
 <style>
 body {{ margin: 16px; font: 14px/1.4 system-ui, sans-serif; color: #1c2430; overflow-wrap: anywhere; }}
 th, td {{ padding: 4px 16px 4px 0; text-align: left; }}

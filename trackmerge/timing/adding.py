@@ -45,7 +45,7 @@ class Adder:
             if part.kind == PAUSE:
                 self._add_pause(step, stretch)
                 continue
-            phase, counts = part.phase, part.in_step_block or not step.has_block
+            phase, counts = part.phase, part.in_step_block or not (step.has_block or step.is_rest)
             if part is UNSPLIT:
                 self._add_unsplit(stretch)
             elif (

@@ -111,6 +111,7 @@ def _place(function: _Frame, at: _Frame, line: int) -> Place:
 def _short(file: str) -> str:
     """From the nearest folder that Python imports from, such as the script's. That is equal on all nodes."""
     folders = [os.path.join(folder, "") for folder in sys.path if folder and isinstance(folder, str)]
+    file = os.path.normpath(file)
     nearest = max((folder for folder in folders if file.startswith(folder)), key=len, default="")
     return _text(file.removeprefix(nearest))
 

@@ -79,6 +79,8 @@ class Step(msgspec.Struct):
     implied: bool = False  # Its log gave no step, so `step` is only the number of such logs.
     placed: int | None = None  # For one that is not counted, the step that its times went to.
 
+    is_cut: bool = False  # The job ended before its optimizer stepped, perhaps after a long hang.
+    is_rest: bool = False  # It is only what followed the last step, so its gaps belong to no step.
     hooked: bool = False  # Hooks saw training in it.
     has_block: bool = False  # It has a block named `step`. Gaps outside that block are not part of it.
     averaged: bool = False  # DDP averages its gradients, beside the backward pass.
@@ -115,9 +117,7 @@ class Step(msgspec.Struct):
     def times(self) -> dict[str, float]:
         """By the names of the `time/` keys. Blocks alone do not say how long a step is."""
         phases = self.phases
-        if (
-            self.counted and self.hooked and not self.stepped
-        ):  # The job ended in it, perhaps after a long hang.
+        if self.is_cut:
             return dict(self.blocks)
         if not (self.hooked or self.has_block):
             return {name: ms for name, ms in phases.items() if name != OTHER} | self.blocks

@@ -118,8 +118,9 @@ class Steps:
             step, stretches = self.current, self._take(len(self.stretches) if last else self._own_stretches())
             step.counted = bool(self._counts) and not self._by_framework
             # What follows the last update without one of its own is added to that.
-            is_rest = last and not (step.hooked or step.has_block)
-            step.number = self.updates - (step.stepped or is_rest) if step.counted else self._ended
+            step.is_rest = last and not (step.hooked or step.has_block)
+            step.is_cut = bool(self._counts) and step.hooked and not step.stepped
+            step.number = self.updates - (step.stepped or step.is_rest) if step.counted else self._ended
             self._ended += 1
             if not self._counts:
                 self._plan(self._ended)

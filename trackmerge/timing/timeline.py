@@ -12,7 +12,18 @@ from collections.abc import Hashable, Iterator
 
 from trackmerge.model.clock import Clock
 from trackmerge.rank.heartbeat import Activity
-from trackmerge.timing.parts import ASIDE, BACKWARD, FORWARD, GAP, OPTIMIZER, PAUSE, UNSPLIT, Part, Span
+from trackmerge.timing.parts import (
+    ASIDE,
+    BACKWARD,
+    FORWARD,
+    GAP,
+    LOADING,
+    OPTIMIZER,
+    PAUSE,
+    UNSPLIT,
+    Part,
+    Span,
+)
 from trackmerge.timing.steps import Steps
 from trackmerge.timing.stopwatch import Stopwatch
 
@@ -79,8 +90,8 @@ class Timeline:
             self.leave(ASIDE)
 
     def finish(self) -> None:
-        """A span that the end of the job cuts short still counts."""
-        self._finish_stretch(self.part, on_device=False)
+        """A span that the end of the job cuts short still counts. But a loader that has not returned fed no step."""
+        self._finish_stretch(GAP if self.part.phase == LOADING.phase else self.part, on_device=False)
         self._activity.phase, self._activity.paused = "", False
 
     def _turn(self, part: Part, site: object) -> None:

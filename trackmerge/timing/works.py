@@ -57,7 +57,7 @@ class Works:
     def finish(self) -> None:
         with self.guard:
             self.timeline.finish()
-            if self.steps.looks_over and not self.timeline.open:
+            if self.steps.looks_over:
                 self.steps.end()
             self.steps.end(last=True)
         with self.guard:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ class Split(NamedTuple):
     replayed_steps: float
     timed: bool  # Otherwise the length of a step is taken from the logs.
     span: tuple[int, int] | None  # The first and last step.
+    replayed_from: float = math.inf  # The time at which the first replayed step began.
 
 
 def split(
@@ -87,7 +89,8 @@ def split(
         phases |= _for_all_steps(column, total, (1 - lost) * excess.is_ordinary)
     span = int(firsts[stepped].min()), int(lasts[stepped].max())
     replayed = float((column["steps"] * lost).sum())
-    return Split(seconds, unplaced, phases, total["steps"], total["sampled"], replayed, timed, span)
+    began = float((spans["start"] - column["step"])[lost > 0].min(initial=math.inf))
+    return Split(seconds, unplaced, phases, total["steps"], total["sampled"], replayed, timed, span, began)
 
 
 class _Excess:

@@ -18,6 +18,7 @@ from trackmerge.model.findings import Finding, Found
 from trackmerge.model.rank_status import RankStatus
 from trackmerge.report.account.cards import GpuUse, cards
 from trackmerge.report.account.split import Split, split
+from trackmerge.report.findings import Told
 
 _BETWEEN_FRAMES = 0.8
 _SAME_START = 0.2
@@ -62,7 +63,7 @@ class _Life(NamedTuple):
 
 
 def account(
-    attempts: list[Attempt], totals: list[Totals], findings: list[Finding], last: float | None = None
+    attempts: list[Attempt], totals: list[Totals], findings: list[Told], last: float | None = None
 ) -> Account:
     """Of the whole run, or of its `last` seconds."""
     statuses = [attempt.status() for attempt in attempts]
@@ -86,8 +87,12 @@ def account(
         moved = min(amount, lag)
         seconds["startup"], lag = seconds["startup"] - moved, lag - moved
         seconds[pause] += min(amount, max(wall - sum(seconds.values()), 0))
-    recent = [finding for finding in findings if finding.time >= since or _lasts(finding, statuses)]
-    found = Account(_balanced(seconds, wall), 0.0, list(map(Found.of, recent)))
+    recent = [
+        Found.of(finding, attempt + 1)
+        for finding, attempt, _ in findings
+        if finding.time >= since or _lasts(finding, statuses)
+    ]
+    found = Account(_balanced(seconds, wall), 0.0, recent)
     found.goodput = found.seconds["compute"] / (found.seconds["wall"] or 1)
     found.name, found.outcome = (
         run_name(attempts) or attempts[-1].folder.parent.name,
@@ -220,6 +225,10 @@ def _add_limits(found: Account, splits: list[Split], statuses: list[Status], tot
     found.unseen = [part for part, seen in is_seen.items() if not (seen or found.seconds[part])]
     if not steps:
         return
+    if any(rank.state == "lost" for rank in ranks):
+        found.notes.append(
+            "A rank died before it had sent the times of its last steps, so those lie in other."
+        )
     if not found.timed:
         found.estimates = ["compute"]
         found.notes.append(
@@ -247,9 +256,13 @@ def _add_code(found: Account, splits: list[Split], totals: list[Totals]) -> None
     seconds: dict[tuple[Place, str], float] = defaultdict(float)
     for own, in_steps in zip(totals, splits, strict=True):
         kept = in_steps.steps / (in_steps.steps + in_steps.replayed_steps) if in_steps.replayed_steps else 1.0
+        late = own.code.since(in_steps.replayed_from).totals()
         for number, amount in own.code.totals().items():
             code = own.functions[number]
-            seconds[code.place, code.part] += amount * (1.0 if code.part in PAUSES else kept)
+            # The functions' seconds arrive with a lag, so their times give only a bound.
+            replayed = 0.0 if code.part in PAUSES else min(amount * (1 - kept), max(late[number], 0))
+            seconds[code.place, code.part] += amount - replayed
+    seconds = {(place, part): min(amount, found.seconds[part]) for (place, part), amount in seconds.items()}
     found.code = [
         code for code in largest(seconds) if code.seconds >= _LEAST_CODE_SHARE * found.seconds["wall"]
     ]

@@ -53,7 +53,9 @@ def sentence(account: Account) -> str:
         if code and part == "other" and code.seconds > seconds[part] / 2
         else ""
     )
-    return f"The largest loss is {CAUSES[part]}: {duration(seconds[part])} of {whole} ({share:.0%}){where}."
+    has_hung = any(each.kind == "stall" and each.until_step is None for each in account.findings)
+    cause = CAUSES[part] + ", which includes a hang" * (has_hung and part == "other")
+    return f"The largest loss is {cause}: {duration(seconds[part])} of {whole} ({share:.0%}){where}."
 
 
 def rows(account: Account) -> list[tuple[str, str, float]]:
@@ -79,7 +81,7 @@ def functions(account: Account) -> list[str]:
 
 def _function(account: Account, code: Code) -> str:
     recurs = account.steps and code.part in ("data", "other")
-    each = f", {number(1000 * code.seconds / account.steps)} ms a step" if recurs else ""
+    each = f", {number(1000 * code.seconds / account.steps)} ms a step on average" if recurs else ""
     return f"{code.place}: {duration(code.seconds)} of {code.part}{each}"
 
 
@@ -144,11 +146,12 @@ def screen(account: Account) -> str:
     if named := functions(account):
         lines += ["Outside compute, the mean rank's time went to:", *(f"  {line}" for line in named), ""]
     lines += [*figures(account), *account.notes]
-    lines += ["", "Findings:" if account.findings else "No findings."]
+    lines += ["", "Findings:" if account.findings else f"No findings{' in this part' * bool(account.last)}."]
     for found in account.findings[:_MAX_FINDINGS]:
         first = printable(found.text.partition("\n")[0])
+        during = f", in attempt {found.attempt}" * (account.attempts > 1)
         lines += textwrap.wrap(
-            f"{found.kind}: {first}", _WIDTH, initial_indent="  ", subsequent_indent="    "
+            f"{found.kind}{during}: {first}", _WIDTH, initial_indent="  ", subsequent_indent="    "
         )
     if len(account.findings) > _MAX_FINDINGS or any("\n" in found.text for found in account.findings):
         lines.append("  The report and --json have all findings, with their stacks.")

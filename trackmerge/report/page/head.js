@@ -95,7 +95,7 @@ function findingNode(finding) {
     lines = text.split("\n");
   const stack = lines.findIndex((line, index) => index && (/^\s/.test(line) || line.startsWith("Traceback")));
   const sentences = (stack < 0 ? lines : lines.slice(0, stack)).map((line) => element("p", "", line));
-  const after = element("span", "note", ` after ${duration(Math.round(time - report.started))}${page.during(attempt)}`);
+  const after = element("span", "note", ` ${duration(Math.round(time - report.started))} into the run${page.during(attempt)}`);
   const isPast = until !== null || attempt < report.attempts.length - 1;
   const node = element("div", isPast ? "finding past" : "finding", element("strong", "", title), after);
   node.append(...findingLink(finding), ...sentences);
