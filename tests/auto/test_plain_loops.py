@@ -3,6 +3,8 @@
 import shlex
 import sys
 
+import pytest
+
 from tests.auto.launching import PLAIN, RUN, assert_every_rank_is_charted, compare, results, torchrun
 from tests.integrations.starting import FORK
 from tests.support import inside, runs
@@ -18,6 +20,7 @@ def test_a_lone_process_in_a_shell_script_with_workers_and_an_exit_code(bare, jo
 
 
 def test_torchrun_compiled_with_a_wandb_run_that_opens_late_on_the_last_rank(bare, job):
+    pytest.importorskip("torch", "2.3", reason="torch.compile takes all hooks off the optimizers")
     flags = ["--model=compiled", "--tracker=wandb", "--opener=-1", "--opens-at=3"]
     compare(bare, job, [*torchrun(), PLAIN, *flags], bare_command=[*FORKED, *flags])
     assert_every_rank_is_charted(job)
@@ -38,6 +41,7 @@ def test_torchrun_compiled_with_a_wandb_run_that_opens_late_on_the_last_rank(bar
 
 
 def test_spawn_and_fsdp2_with_an_mlflow_run(bare, job):
+    pytest.importorskip("torch", "2.6", reason="FSDP2 is not public yet")
     command = [sys.executable, PLAIN, "--spawn", "--model=fsdp2", "--accumulate=2", "--tracker=mlflow"]
     compare(bare.with_mlflow(), job.with_mlflow(), command)
     assert_every_rank_is_charted(job)

@@ -51,8 +51,12 @@ def program(rank):
         state = post_localSGD_hook.PostLocalSGDState(None, dist.new_subgroups(1)[0], start_localSGD_iter=2)
         model.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
 
+    def averaging(model):
+        if hasattr(model, "_comm_hooks"):  # Torch 2.2 does not keep its hooks, so none can be known there.
+            model.register_comm_hook(None, default_hooks.allreduce_hook)
+
     run("module", call=lambda model: model.module)
-    run("rate", lambda model: model.register_comm_hook(None, default_hooks.allreduce_hook), after=other_rate)
+    run("rate", averaging, after=other_rate)
     run("ignored", ignored=["0.weight"])
     run("join", around=lambda model: model.join(), steps=8 + 3 * rank)
     run("post_local", local_sgd)

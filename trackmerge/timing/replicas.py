@@ -76,6 +76,8 @@ def _replicated(wrapper: DistributedDataParallel) -> list[torch.Tensor]:
 
 def _always_averages(wrapper: Any) -> bool:
     """Under `join`, ranks make unequal numbers of updates, so that their optimizers part for good."""
+    if not hasattr(wrapper, "_comm_hooks") and wrapper._get_ddp_logging_data().get("comm_hook"):
+        return False  # An old torch says that there is a hook, but does not keep it.
     hooks = [getattr(hook, "func", hook) for hook, _ in getattr(wrapper, "_comm_hooks", ())]
     known = all(str(getattr(hook, "__module__", "")).rpartition(".")[2] in _AVERAGING for hook in hooks)
     return known and not wrapper._join_config.enable

@@ -84,19 +84,16 @@ class Companion(AxisWriter):
             raise
 
     def _init_or_attach(self) -> Any:
-        try:
-            run = self._init(
-                self._id,
-                name=f"{self.address.name or self.address.run} (ranks)",
-                job_type="trackmerge",
-                config={"trackmerge_run": self.address.run},
-                symlink=False,  # `wandb/latest-run` stays the user's.
-            )
-        except Exception as error:
-            # An earlier hub may have left it open. If that hub died while opening it, attaching would hang.
-            if self._resume or "in use" not in str(error) or not self._open_marks():
-                raise
+        # An earlier hub may have left it open. If that hub died while opening it, attaching would hang.
+        if not self._resume and self._open_marks():
             return private.attach(self._id, self.address.options["folder"])
+        run = self._init(
+            self._id,
+            name=f"{self.address.name or self.address.run} (ranks)",
+            job_type="trackmerge",
+            config={"trackmerge_run": self.address.run},
+            symlink=False,  # `wandb/latest-run` stays the user's.
+        )
         if not self._resume:
             Path(run.dir).with_name(_OPEN_MARK).write_text(os.environ.get(private.SERVICE, ""))
         return run
