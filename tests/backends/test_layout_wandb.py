@@ -3,8 +3,10 @@
 import os
 import sys
 import time
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 import trackmerge
 from tests.support import inside
@@ -123,6 +125,13 @@ def test_online_the_companion_outlasts_an_outage_and_its_refusal_holds_nothing_u
         job.run(online, env={**server.env, "WANDB_INIT_TIMEOUT": 2})
     assert server.run().values("loss") == [0, 1, 2]
     assert ("time/work_ms" in server.run().keys, server.exit_codes) == (not refuses, [0] * (2 - refuses))
-    (warning,) = job.warnings()
-    assert ("refuses the companion" if refuses else "not taking values") in warning
+    warnings = [each for each in job.warnings() if "wandb-workspaces" not in each]
+    if refuses and Version(version("wandb")) < Version(
+        "0.22"
+    ):  # These keep a refusal to themselves, and retry.
+        assert "not taking values" in warnings[0] and "trackmerge sync" in warnings[-1]
+    else:
+        (warning,) = warnings
+        assert ("refuses the companion" if refuses else "not taking values") in warning
+    pytest.importorskip("wandb_workspaces")
     assert {config.limit for _, config in server.panels()} == {2}

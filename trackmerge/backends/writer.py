@@ -87,6 +87,9 @@ class Writer:
     def announce(self, finding: Finding) -> None:
         """Shows a finding where the tracker has a place for one. It also gets later versions, of which few are news."""
 
+    def abandon(self) -> None:
+        """No more is written. A write may still be under way in another thread, which nobody will wait for."""
+
     def end(self, outcome: Outcome) -> None:
         """Ends the runs that trackmerge opened, if that can be done from outside rank 0."""
 

@@ -213,6 +213,8 @@ class Delivery:
         self._closed = True
         if self._forwarder:
             self._forwarder.stop()
+        for writer in self.writer.parts if self.writer else ():
+            writer.abandon()
         if self._rescue:
             if self._rescue.poll() is None:
                 os.killpg(self._rescue.pid, signal.SIGKILL)  # With any service that it has started.

@@ -31,7 +31,7 @@ class Companion(AxisWriter):
     def __init__(self, address: Address, started: float, *, resume: bool) -> None:
         super().__init__(address, started, resume=resume)
         self._id = f"{address.run[:58]}-ranks"
-        self._has_own_folder = True
+        self._has_own_folder, self._opening = True, False
         self._passed_over, self._refused, self._once = 0, False, Once()
         # W&B reads these once, when this process first opens any run.
         for name in (*OF_THE_JOB, *[private.SERVICE] * resume):
@@ -65,6 +65,11 @@ class Companion(AxisWriter):
         count, self._passed_over = self._passed_over, 0
         return count
 
+    def abandon(self) -> None:
+        """Rank 0's service would go on trying to open it, and rank 0 cannot exit until that service has."""
+        if self._opening:
+            private.discard(self._id)
+
     def end(self, outcome: Outcome) -> None:
         run, self._run = self._run, None
         if run is not None:
@@ -77,11 +82,14 @@ class Companion(AxisWriter):
         self.end(outcome)
 
     def _open(self) -> Any:
+        self._opening = True
         try:
             return self._init_or_attach()
         except Exception:
             private.discard(self._id)
             raise
+        finally:
+            self._opening = False
 
     def _init_or_attach(self) -> Any:
         # An earlier hub may have left it open. If that hub died while opening it, attaching would hang.
