@@ -206,7 +206,7 @@ def test_values_are_readable_and_as_precise_as_the_docs_say(show, tmp_path, monk
 def test_no_time_is_negative_when_ranks_log_before_the_run_is_open(show, tmp_path):
     journal = Journal(tmp_path, 2).log(POWER, np.ones((20, 2)), later=-9).log("loss", [[1, 2]], later=-5)
     page = show(journal.find(Finding("stall", 1, STARTED - 9, None, "Stalled", "It has.")).close())
-    assert page.inner_text(".finding .note").strip() == "after 0 s"
+    assert page.inner_text(".finding .note").strip() == "0 s into the run"
     power = Chart(page, POWER.name)
     assert power.strokes("rank 1") == [as_drawn(exported(tmp_path, POWER.name, 1), STARTED - 9)]
     assert (power.hover(0)[1], Chart(page, "loss").hover(0)[1]) == ("0 s", "step 0 · 4 s")

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from trackmerge.hub.notifier import Message, Notifier
+from trackmerge.journal.attempt import attempts
 from trackmerge.merge.roster import Roster
 from trackmerge.model.findings import Finding, Found
 from trackmerge.model.manifest import Manifest
@@ -28,6 +29,7 @@ class Alarm:
 
     def __init__(self, manifest: Manifest, run: Path, roster: Roster, rank_zero: int) -> None:
         self._manifest, self._run, self._roster, self._rank_zero = manifest, run, roster, rank_zero
+        self._attempt = len(attempts(run))
         self._notifier = Notifier(manifest.config)
         self._has_told_failure = self._has_ended = False
         self._hurried = self._ordered = math.inf
@@ -35,7 +37,7 @@ class Alarm:
     def tell(self, finding: Finding) -> None:
         if finding.is_news and finding.kind != "aftermath":
             self._has_told_failure |= finding.kind in ("crash", "lost")
-            self._send(Found.of(finding), finding.title)
+            self._send(Found.of(finding, self._attempt), finding.title)
 
     def end(self, outcome: Outcome) -> None:
         """Call it once the last findings are in. It may be repeated."""
@@ -43,7 +45,9 @@ class Alarm:
             step, how = self._roster.last_step, "was killed" if outcome == "killed" else "has failed"
             how = "was ended because it had stalled" if self._roster.is_ending else how
             text = f"the job {how}{'' if step is None else f' after step {step}'}."
-            self._send(Found("failed", [], None, text, since_step=step), f"The job {how}")
+            self._send(
+                Found("failed", [], None, text, since_step=step, attempt=self._attempt), f"The job {how}"
+            )
         self._has_ended = True
 
     def is_through(self, now: float) -> bool:

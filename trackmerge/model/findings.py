@@ -72,10 +72,10 @@ class Found(msgspec.Struct):
     phase: str | None = None
     since_step: int | None = None
     until_step: int | None = None
-    attempt: int | None = None  # From 1. Only the summary gives it.
+    attempt: int | None = None  # From 1.
 
     @classmethod
-    def of(cls, finding: Finding, attempt: int | None = None) -> Found:
+    def of(cls, finding: Finding, attempt: int) -> Found:
         kind = "lost" if finding.kind == "cut_off" else finding.kind
         span = finding.step if finding.since_step is None else finding.since_step, finding.until_step
         return cls(kind, list(finding.ranks), finding.cost, finding.text, finding.phase, *span, attempt)
