@@ -60,7 +60,7 @@ def test_the_parts_add_up_to_the_wall_time(simulated, monkeypatch, every_n_steps
         (
             {"load": 250, "backward": 210},
             "data",
-            "steps are 210 ms slower than run's, of which 200 ms are data.",
+            "this run's steps are 210 ms slower than the other run's, of which 200 ms are data.",
         ),
         ({"backward": 300}, "compute", "of which 100 ms are compute, most of all in backward."),
         ({"save": 3000}, "checkpoint", "5.0 s more on saving checkpoints"),

@@ -46,9 +46,12 @@ def compare(run: Account, other: Account) -> Comparison:
         differences.append(Difference(part, seconds, 1000 * seconds / run.steps if recurs else None))
     differences.sort(key=lambda each: -abs(each.seconds))
     code = _functions(run, other, scale)
-    return Comparison(
-        other.name, "\n".join(map(printable, _lines(run, other, differences, code))), differences, code
-    )
+    name = other.name
+    if run.name == name:
+        run = msgspec.structs.replace(run, name=f"this {name}")
+        other = msgspec.structs.replace(other, name=f"the other {name}")
+    text = "\n".join(map(printable, _lines(run, other, differences, code)))
+    return Comparison(name, text, differences, code)
 
 
 def _functions(run: Account, other: Account, scale: float) -> list[Code]:
