@@ -18,19 +18,24 @@ def bare(tmp_path_factory, empty_store, network):
 
 
 def test_srun(bare, job, slurm):
-    compare(bare, job, lambda: ["srun", "--ntasks=2", sys.executable, PLAIN], env=slurm.env)
+    env = {
+        name: value for name, value in slurm.env.items() if name != "MASTER_PORT"
+    }  # Each job gets its own.
+    compare(bare, job, ["srun", "--ntasks=2", sys.executable, PLAIN], env=env)
     assert_every_rank_is_charted(job)
 
 
 def test_mpirun(bare, job):
     need_programs("mpirun", package="openmpi-bin")
-    compare(bare, job, lambda: [*MPIRUN, sys.executable, PLAIN])
+    compare(bare, job, [*MPIRUN, sys.executable, PLAIN])
     assert_every_rank_is_charted(job)
 
 
 def test_deepspeed_with_zero(bare, job):
     need_modules("deepspeed")
     flags = ["--hostfile=/dev/null", "--num_gpus=2", "--master_addr=127.0.0.1"]
-    script = [PLAIN, "--model=zero"]
-    compare(bare, job, lambda: ["deepspeed", *flags, f"--master_port={free_port()}", *script], env=DEEPSPEED)
+    first, second = (
+        ["deepspeed", *flags, f"--master_port={free_port()}", PLAIN, "--model=zero"] for _ in range(2)
+    )
+    compare(bare, job, second, bare_command=first, env=DEEPSPEED)
     assert_every_rank_is_charted(job)
