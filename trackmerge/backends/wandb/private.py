@@ -118,7 +118,14 @@ def quiet_settings(**settings: Any) -> Any:
 def discard(run_id: str) -> None:
     """The service keeps a run whose opening has failed, and would refuse every further try as a duplicate."""
     with contextlib.suppress(Exception):  # Then the values wait for `trackmerge sync`.
-        importlib.import_module("wandb.sdk.wandb_setup").singleton().ensure_service().inform_finish(run_id)
+        service = importlib.import_module("wandb.sdk.wandb_setup").singleton().ensure_service()
+        # The service of an older release waits for the run's open requests and its exit, and so would never end.
+        with contextlib.suppress(AttributeError):
+            interface = service.make_interface(run_id)
+            for request in list(service._mailbox._handles):
+                interface.publish_cancel(request)
+            interface.publish_exit(1)
+        service.inform_finish(run_id)
 
 
 def lightning_axis(logger: Any) -> str:
