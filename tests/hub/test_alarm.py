@@ -74,8 +74,13 @@ def stuck(rank, how):
         while time.monotonic() < until:
             score() if how == "scores" else (connection.sendall(bytes(2**10)), time.sleep(0.05))
 
+    class Sink(inside.FileSink):
+        def close(self, *_):
+            """Rank 1 exits meanwhile, which raises an error in rank 0's barrier."""
+            time.sleep(3 * (how == "sleeps" and bool(dist)))
+
     dist = inside.group() if "RANK" in os.environ else None
-    with trackmerge.wrap(inside.FileSink) as tracker:
+    with trackmerge.wrap(Sink) as tracker:
         for step in range(6):
             tracker.log({"loss": step}, step)
             if step == 1:

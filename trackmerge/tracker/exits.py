@@ -174,7 +174,8 @@ def end_for_stall() -> None:
         time.sleep(0.1)
         os._exit(EXIT_CODE_OF_A_STALL)
 
-    threading.Thread(target=end, name="trackmerge-exit").start()
+    # Python must wait for it, in case an error ends the training thread first.
+    threading.Thread(target=end, name="trackmerge-exit", daemon=False).start()
 
 
 def _in_forked_child() -> None:
