@@ -229,6 +229,7 @@ def spawned(rank, shared):
             trackmerge.reduce(1, timeout=0.5)
         except TimeoutError as error:
             inside.tell("error", str(error))
+    dist.destroy_process_group()  # Or gloo's threads may abort the exit.
 
 
 def spawner(rank):
