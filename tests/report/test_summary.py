@@ -140,3 +140,14 @@ def test_runs_are_listed_and_found_by_name(tmp_path, monkeypatch):
     assert summary("brisk heron ")["name"] == summary("a")["name"] == "Brisk Heron"
     assert "2 runs are named twin" in command("export", "twin", code=1)
     assert "trackmerge list" in command("report", "nobody", code=1)
+
+
+@pytest.mark.parametrize("senders", [[0], [0, 1]])
+def test_a_replayed_step_counts_whole_however_many_ranks_sent_it_before_the_kill(tmp_path, senders):
+    first = timed_journal(tmp_path, range(24), began=0)
+    first.log(keys.phase_key("step"), [[1000] * len(senders)], [24], senders)
+    for rank in first.ranks:
+        rank.state, rank.step, rank.seen = "lost", 26, STARTED + 27
+    first.close()
+    found = summary(timed_journal(tmp_path, range(20, 50), began=60, attempt=2).close())
+    assert (found["replayed_steps"], found["seconds"]["replayed"]) == (7, pytest.approx(7))

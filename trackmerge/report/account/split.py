@@ -31,6 +31,7 @@ class Split(NamedTuple):
     timed: bool  # Otherwise the length of a step is taken from the logs.
     span: tuple[int, int] | None  # The first and last step.
     replayed_from: float = math.inf  # The time at which the first replayed step began.
+    unsent: float = 0.0  # What `replayed_steps` lacks because only some ranks have sent a step's times.
 
 
 def split(
@@ -90,7 +91,11 @@ def split(
     span = int(firsts[stepped].min()), int(lasts[stepped].max())
     replayed = float((column["steps"] * lost).sum())
     began = float((spans["start"] - column["step"])[lost > 0].min(initial=math.inf))
-    return Split(seconds, unplaced, phases, total["steps"], total["sampled"], replayed, timed, span, began)
+    shares = np.minimum(column["steps"][stepped], 1)
+    unsent = float(((shares.max() - shares) * lost[stepped]).sum())
+    return Split(
+        seconds, unplaced, phases, total["steps"], total["sampled"], replayed, timed, span, began, unsent
+    )
 
 
 class _Excess:

@@ -164,7 +164,7 @@ def _with_last_steps(own: Split, status: Status, again: list[tuple[int, int]]) -
     if not (killed and own.span and own.replayed_steps):
         return own
     reached = max([own.span[1] + 1, *(rank.step or 0 for rank in status.ranks)])
-    more = max(min(reached, max(last for _, last in again)) - own.span[1], 0)
+    more = max(min(reached, max(last for _, last in again)) - own.span[1], 0) + own.unsent
     own.seconds["replayed"] *= 1 + more / own.replayed_steps
     return own._replace(replayed_steps=own.replayed_steps + more)
 
