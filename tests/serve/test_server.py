@@ -35,7 +35,7 @@ def test_nothing_is_served_without_the_secret_or_to_a_foreign_host(serve, tmp_pa
     link = serve(tmp_path)
     status, page = get(link)
     assert status == 302 and "private_loss" in get(link, page)[1]
-    for address in ("/", "*", "/list", "/runs/a%20run/", "/%C3%A9%FF", "/x" + page[2:] + "x"):
+    for address in ("/", "*", "/list", "/runs/a%20run/", "/%C3%A9%FF", "/~" + page[2:] + "x"):
         assert get(link, address)[0] == 403
     for host in (
         "example.test",
