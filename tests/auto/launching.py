@@ -29,14 +29,14 @@ def results(job):
 
 def run_tracked(job, command, *, code=0, env=None):
     """Runs the command under `trackmerge run`, which must have nothing to warn of."""
-    process = job.spawn([*RUN, "--", *command], {**PATIENT, **meeting(), **(env or {})})
+    process = job.spawn([*RUN, "--", *command], {**PATIENT, **(env or {}), **meeting()})
     assert job.wait([process], check=False, timeout=280) == [code], job.output()
     assert job.warnings() == []
 
 
 def compare(before, after, command, *, bare_command=None, code=0, env=None):
     """`bare_command` is for the job without `trackmerge run`, if its ranks can be started in a faster way."""
-    process = before.spawn(bare_command or command, {**PATIENT, **meeting(), **(env or {})})
+    process = before.spawn(bare_command or command, {**PATIENT, **(env or {}), **meeting()})
     run_tracked(after, command, code=code, env=env)
     assert before.wait([process], check=False, timeout=280) == [code], before.output()
     assert results(after) == results(before) != []

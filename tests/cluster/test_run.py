@@ -18,10 +18,7 @@ def bare(tmp_path_factory, empty_store, network):
 
 
 def test_srun(bare, job, slurm):
-    env = {
-        name: value for name, value in slurm.env.items() if name != "MASTER_PORT"
-    }  # Each job gets its own.
-    compare(bare, job, ["srun", "--ntasks=2", sys.executable, PLAIN], env=env)
+    compare(bare, job, ["srun", "--ntasks=2", sys.executable, PLAIN], env=slurm.env)
     assert_every_rank_is_charted(job)
 
 

@@ -6,15 +6,12 @@ import shutil
 import statistics
 
 import pytest
-import torch
 
 from tests.support import inside
 from tests.support.findings import findings_in
 from tests.timing import forked, recorded
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"), reason="this torch does not record gloo"
-)
+pytestmark = pytest.mark.skipif(not inside.records_gloo(), reason="this torch does not record gloo")
 
 
 def program(rank, size, only=None, scale=1):

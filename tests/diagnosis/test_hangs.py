@@ -4,7 +4,6 @@ import os
 import signal
 
 import pytest
-import torch
 
 import trackmerge
 from tests.support import inside
@@ -12,9 +11,7 @@ from tests.support.findings import findings_in
 from tests.timing import forked
 from trackmerge.journal.attempt import attempts
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json"), reason="this torch does not record gloo"
-)
+pytestmark = pytest.mark.skipif(not inside.records_gloo(), reason="this torch does not record gloo")
 STUCK = ("early", "grid", "pipeline", "save", "extra")
 
 

@@ -86,6 +86,13 @@ def group(**options):
     return dist
 
 
+def records_gloo():
+    """Whether this torch has a flight recorder for gloo."""
+    import torch
+
+    return hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
+
+
 def leave_group():
     """torch can deadlock if DDP frees a gloo group right after backward. The barrier lets its threads finish."""
     import torch.distributed as dist

@@ -89,15 +89,12 @@ def expected(job, plan):
 
 def faults(job, plan):
     """Where the run's account departs from what was planted."""
-    import torch
-
     from tests.support.commands import summary
     from tests.support.simulation import replayed
     from trackmerge.journal.attempt import attempts
 
     account, (parts, functions) = summary(job.journal()), expected(job, plan)
-    records_gloo = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
-    if "waiting" in account["unseen"] and not records_gloo:
+    if "waiting" in account["unseen"] and not inside.records_gloo():
         parts["compute"] += parts.pop("waiting")
     found = [
         f"{part} is {account['seconds'][part]:.2f} s for {seconds:.2f}"

@@ -4,7 +4,6 @@ import inspect
 import time
 
 import pytest
-import torch
 
 from tests.auto.launching import RUN
 from tests.integrations.starting import FORK
@@ -89,7 +88,7 @@ def test_a_function_between_forward_and_backward_is_named_with_its_file_and_line
     assert [finding["kind"] for finding in found["findings"]] == ["host_bound"]
     assert f"get_batch (program_script.py:{line})" in found["findings"][0]["text"]
     assert f"get_batch (program_script.py:{line})" in (run / "report.html").read_text()
-    records_gloo = hasattr(torch._C._distributed_c10d, "_dump_fr_trace_json")
+    records_gloo = inside.records_gloo()
     assert found["unseen"] == (["data"] if records_gloo else ["data", "waiting"])
     assert ["data", "not", "seen"] in [each.split() for each in command("summary", run).splitlines()]
 
