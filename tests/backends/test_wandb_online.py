@@ -10,6 +10,9 @@ import pytest
 import trackmerge
 from tests.support import inside, runs
 from tests.support.wandb_servers import ResumingServer, ViewServer
+from trackmerge.backends.wandb.axis_writer import AxisWriter
+from trackmerge.backends.writer import Fault
+from trackmerge.model.manifest import Address
 
 
 @pytest.fixture
@@ -179,3 +182,13 @@ def test_sigterm_to_every_process_leaves_the_run_whole(job, server, online):
     run = server.run() if online else job.wandb()
     assert dict(run.history("loss")) == {step: step + 0.5 for step in range(200)}
     assert job.warnings() == []
+
+
+def test_a_dying_service_that_drops_its_answers_is_no_outage(monkeypatch):
+    """Its socket still takes connections at that moment."""
+    from wandb.sdk.mailbox import HandleAbandonedError, MailboxClosedError
+
+    monkeypatch.delenv("WANDB_SERVICE", raising=False)
+    writer = AxisWriter(Address("wandb", "W&B"), started=0)
+    faults = [writer.judge(error()) for error in (HandleAbandonedError, MailboxClosedError, TimeoutError)]
+    assert faults == [Fault.SEVERED, Fault.SEVERED, Fault.PASSING]

@@ -134,6 +134,14 @@ def lightning_axis(logger: Any) -> str:
     return "global_step" if from_tensorboard else "trainer/global_step"
 
 
+def is_hang_up(error: Exception) -> bool:
+    """Whether the connection to W&B's service has closed. Its client then gives up the answers that it awaits."""
+    return isinstance(error, ConnectionError) or type(error).__name__ in (
+        "HandleAbandonedError",
+        "MailboxClosedError",
+    )
+
+
 def service_is_up() -> bool:
     """Whether the process that `WANDB_SERVICE` names still takes connections. If the form is unknown, it does."""
     parts = os.environ.get(SERVICE, "").split("-", 3)

@@ -105,7 +105,7 @@ class WandbWriter(Writer):
 
     def judge(self, error: Exception) -> Fault:
         # A service that is dying drops its connections before it stops taking new ones.
-        if not self._resume and (isinstance(error, ConnectionError) or not private.service_is_up()):
+        if not self._resume and (private.is_hang_up(error) or not private.service_is_up()):
             return Fault.SEVERED
         lasting = isinstance(error, ImportError) or type(error).__name__ in (
             "UsageError",
