@@ -97,11 +97,10 @@ def converting(_):
     for _ in range(4):  # In the first steps, every module's call is still watched.
         model(ones).sum().backward()
         optimizer.step()
-        others = [
-            torch.jit.script(model),
-            torch.jit.script(copy.deepcopy(model)),
-            torch.jit.trace(model, ones),
-        ]
+        others = []
+        if hasattr(torch.jit, "script"):  # torch 2.16 has no TorchScript.
+            others += [torch.jit.script(model), torch.jit.script(copy.deepcopy(model))]
+            others += [torch.jit.trace(model, ones)]
         others += [torch.export.export(model, (ones,)).module(), torch.fx.symbolic_trace(model)]
         others += [
             torch.compile(model, fullgraph=True, backend=lambda graph, _: graphs.append(1) or graph.forward)

@@ -32,7 +32,10 @@ if __name__ == "__main__":
 
 
 def free_port():
+    """A closed connection lingers on the port, so for a minute the kernel picks it for no other test's job."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
         return listener.getsockname()[1]
 
 

@@ -12,6 +12,8 @@ from torch import nn
 
 from tests.timing import models
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has none.
+
 
 def make(layers=2):
     torch.manual_seed(0)
@@ -57,10 +59,12 @@ def test_an_instrumented_model_can_be_exported_traced_and_scripted(timed_job):
     inputs = (torch.ones(3, 4),)
     expected = model.eval()(*inputs)
     assert torch.equal(torch.export.export(model, inputs).module()(*inputs), expected)
-    assert torch.equal(torch.jit.trace(model, inputs)(*inputs), expected)
-    assert torch.equal(torch.jit.script(model)(*inputs), expected)
+    if HAS_TORCHSCRIPT:
+        assert torch.equal(torch.jit.trace(model, inputs)(*inputs), expected)
+        assert torch.equal(torch.jit.script(model)(*inputs), expected)
 
 
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_a_scripted_model_is_timed_and_can_still_be_saved(timed_job):
     job, (model, optimizer) = timed_job(), make()

@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(100_000)
-atexit.register(gc.freeze)
+# Triton lists the objects that were not freed, in the output that tests read.
+atexit.register(lambda: "triton" in sys.modules or gc.freeze())
