@@ -75,3 +75,10 @@ def calls():
         if not name.startswith("sim_"):
             found[int(thread)][name] += int(count)
     return found
+
+
+def serves_nccl2():
+    """Whether torch's newer backend serves NCCL, as it does in 2.16."""
+    import torch.distributed as dist
+
+    return dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)

@@ -7,6 +7,7 @@ import pytest
 
 import trackmerge
 from tests.cuda import blame
+from tests.cuda.cards import serves_nccl2
 from tests.support import inside
 from tests.support.findings import findings_in
 from tests.timing import forked
@@ -46,11 +47,16 @@ def test_a_cuda_error_is_told_with_its_rank_and_last_values(job, culprit, style)
     blame.tear_down_after(job, culprit)
     job.wait([parent], check=False)
     first, *later = findings_in(job.folder / "run")
-    assert (first.kind, first.ranks, first.step) == ("crash", (culprit,), 5)
-    assert "CUDA error: an illegal memory access was encountered" in first.text
+    error = "CUDA error: an illegal memory access was encountered"
+    if style == "unseen" and serves_nccl2():  # Its watchdog prints the error, and aborts with no exception.
+        assert (first.kind, first.ranks, first.step) == ("lost", (culprit,), 5)
+        assert "SIGABRT" in first.text and error in job.output()
+    else:
+        assert (first.kind, first.ranks, first.step) == ("crash", (culprit,), 5)
+        assert error in first.text
+        assert style == "with" or "terminate called after throwing" in job.output()
     assert blame.named(later) == set()
     assert style == "with" or job.hear("exit codes")[culprit] == -signal.SIGABRT
-    assert style == "with" or "terminate called after throwing" in job.output()
     if culprit:
         assert job.sink().values(f"of rank {culprit}") == list(range(6))
     else:

@@ -4,6 +4,7 @@ import pytest
 
 import trackmerge
 from tests.cuda import blame
+from tests.cuda.cards import serves_nccl2
 from tests.support import inside
 from tests.support.findings import findings_in
 from tests.timing import forked
@@ -89,4 +90,5 @@ def test_silence_names_a_rank_only_while_the_others_are_seen_to_wait(stalls):
 
 def test_with_the_record_off_the_stuck_rank_is_still_named(job):
     stalls = run(job, CASES[:3], {"TORCH_FR_BUFFER_SIZE": 0})
-    assert [stall.ranks for stall in stalls.values()] == [(1,)] * 3
+    in_a_send = () if serves_nccl2() else (1,)  # There only the record shows one.
+    assert [stall.ranks for stall in stalls.values()] == [(1,), in_a_send, (1,)]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.cuda import blame
+from tests.cuda import blame, cards
 
 pytestmark = pytest.mark.simulated
 
@@ -20,7 +20,7 @@ def test_the_rank_at_fault_is_named_and_no_other(job, layout, compiled):
     assert ("on autograd's thread" in stalled[0].text) == (host.phase == "backward")
     assert ("Nothing comes from" in stalled[0].text) == compiled
     assert blame.named(stopped) == set()
-    assert "TORCH_NCCL_ENABLE_TIMING=1" in stopped[0].text
+    assert ("TORCH_NCCL_ENABLE_TIMING=1" in stopped[0].text) != cards.serves_nccl2()
     assert [(finding.kind, finding.ranks) for finding in failed if finding.ranks] == [
         ("crash", (error.rank,))
     ]
@@ -30,5 +30,8 @@ def test_the_rank_at_fault_is_named_and_no_other(job, layout, compiled):
 @pytest.mark.parametrize("layout", ["ddp", "tensor"])
 def test_with_timing_a_stuck_card_is_named(job, layout):
     ((trial, findings),) = blame.run(job, layout, False, blame.draw(["card"], layout), blame.TIMING).items()
-    assert findings[0].ranks == (trial.rank,)
-    assert "stuck in an earlier kernel" in findings[0].text
+    if cards.serves_nccl2():  # Its record never shows that an unfinished operation has started.
+        assert findings[0].ranks == ()
+    else:
+        assert findings[0].ranks == (trial.rank,)
+        assert "stuck in an earlier kernel" in findings[0].text

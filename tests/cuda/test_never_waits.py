@@ -72,8 +72,9 @@ def program(rank, cases, steps):
         value.item()
 
     def is_torchs(thread):
-        name = Path(f"/proc/{os.getpid()}/task/{thread}/comm")
-        return name.exists() and name.read_text().startswith("pt_")
+        """Ours are Python's threads, and have ended by now."""
+        ours = {each.native_id for each in threading.enumerate() if type(each) is not threading._DummyThread}
+        return Path(f"/proc/{os.getpid()}/task/{thread}").exists() and thread not in ours
 
     others = {thread: own for thread, own in cards.calls().items() if thread != threading.get_native_id()}
     inside.tell(f"counts {rank}", counts)

@@ -74,6 +74,14 @@ def test_a_card_that_has_started_nothing_is_blamed_only_where_operations_end_in_
     assert analyse({**others, 3: standing(a=(begun, 9, 6, 6))}, ()).culprits == culprits
 
 
+@pytest.mark.parametrize("helps", [False, True])
+def test_timing_is_advised_only_where_it_would_show_the_stuck_card(helps):
+    hub = running(2, can_show_starts=helps)
+    hub.wait(30, dict.fromkeys(range(2), stuck(standing(2, a=(7, 7, -1, 6)), can_show_starts=helps)))
+    assert named(hub) == [()]
+    assert ("TORCH_NCCL_ENABLE_TIMING=1" in hub.findings[0].text) == helps
+
+
 def endings(hub, *ranks):
     for rank in ranks:
         hub.roster.lose(rank, hub.now)

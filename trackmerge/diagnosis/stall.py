@@ -165,7 +165,8 @@ class Stalls:
             return self._awaited(suspects, heard, lead, deadlock, wall)
         first, self._undecided = not self._undecided, True
         worth_saying = first and (len(live) > 1 or deadlock.lines or self._may_end)
-        if roster.on_nccl and deadlock.all_wait and not any(own.timed for own in queues.values()):
+        timing_helps = any(rank.heartbeat.can_show_starts for rank in live)
+        if timing_helps and deadlock.all_wait and not any(own.timed for own in queues.values()):
             can_name = not (silent or any(own.exchanging for own in queues.values()))
             gain = (
                 "have its rank named"

@@ -171,6 +171,7 @@ class Heartbeat(msgspec.Struct, omit_defaults=True):
     compiled: bool = (
         False  # torch.compile has made code, whose launches can hold Python's lock while they wait.
     )
+    can_show_starts: bool = False  # With NCCL's timing on, `Queues.started` may be known.
 
 
 # A rank's arrival at a collective.

@@ -15,7 +15,14 @@ import msgspec
 from trackmerge.model.by_id import ById
 from trackmerge.model.frames import Pending, Queues
 
-_DUMPS = {"_dump_fr_trace_json": False, "_dump_nccl_trace_json": True}  # Whether it may ask the device.
+# From torch 2.16 on, this backend serves NCCL. Its record holds no events of the device, so any thread may read it.
+NCCL2 = "nccl2"
+# The function and last arguments that give each record, and whether it may ask the device.
+_DUMPS = (
+    ("_dump_fr_trace_json", (), False),
+    ("_dump_fr_trace_json", (NCCL2,), False),
+    ("_dump_nccl_trace_json", (), True),
+)
 _uncounted: ById[int] = ById()
 # Every release knows the first name. Those that know the second prefer it, so the user can still overrule ours.
 _RECORD_SIZES = ("TORCH_NCCL_TRACE_BUFFER_SIZE", "TORCH_FR_BUFFER_SIZE")
@@ -134,13 +141,13 @@ def groups() -> dict[str, Group]:
     return found
 
 
-def dump(*, entries: bool = True, ask_device: bool = True) -> list[bytes]:
+def dump(*, entries: bool = True, ask_device: bool = True, only_unfinished: bool = False) -> list[bytes]:
     """With `entries` it holds Python's lock for up to 80 ms. Only the training thread may `ask_device`."""
     bindings, dumps = sys.modules.get("torch._C._distributed_c10d"), []
-    for name, on_device in _DUMPS.items():
+    for name, which, on_device in _DUMPS:
         if ask_device or not on_device:
             with contextlib.suppress(AttributeError, RuntimeError, TypeError):
-                dumps.append(getattr(bindings, name)(entries, False))
+                dumps.append(getattr(bindings, name)(entries, only_unfinished, *which))
     return dumps
 
 

@@ -1,8 +1,9 @@
 """Where this rank stands in its NCCL groups, read without a CUDA call, so that any thread may ask.
 
-torch's record of each collective asks the driver about the unfinished ones, with Python's lock in hand. So only the
-counters that its watchdog keeps for each group are read here. They say less: not which operation is unfinished, nor
-in which group the rank began to wait first. All of it is private, so each call copes with its absence.
+torch has two backends for NCCL. The newer one's record is safe to read, and `collectives` reads it as it does gloo's.
+The older one's record asks the driver about the unfinished operations, with Python's lock in hand. So there only the
+counters that its watchdog keeps for each group are read. They say less: not which operation is unfinished, nor in
+which group the rank began to wait first. All of it is private, so each call copes with its absence.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ import msgspec
 
 from trackmerge.model.frames import Pending, Queues
 from trackmerge.probes import collectives, cuda
-from trackmerge.probes.collectives import Group
+from trackmerge.probes.collectives import NCCL2, Group
+
+_COUNTED = "nccl"  # The older backend.
 
 
 class Status(msgspec.Struct, frozen=True, rename=lambda name: f"last_{name}_collective"):
@@ -57,20 +60,35 @@ class Counters(NamedTuple):
         return self.status.completed < self.status.enqueued == self.begun
 
 
-def _backends() -> Iterator[tuple[Any, Any]]:
-    """Each group that has NCCL, with that backend. No reference is kept, since the last one destroys the group."""
-    kind = getattr(sys.modules.get("torch.distributed"), "ProcessGroupNCCL", None)
-    for group in collectives.process_groups() if kind and cuda.started() else ():
-        with contextlib.suppress(RuntimeError):  # It has no backend for CUDA.
+def _backends(*names: str) -> Iterator[tuple[Any, Any]]:
+    """Each group that has such a backend, with it. No reference is kept, since the last one destroys the group."""
+    for group in collectives.process_groups() if cuda.started() else ():
+        with contextlib.suppress(AttributeError, RuntimeError):  # It has no backend for CUDA.
             backend = group._get_backend(sys.modules["torch"].device("cuda"))
             backend = getattr(backend, "wrapped_pg", backend)  # As under TORCH_DISTRIBUTED_DEBUG=DETAIL.
-            if kind and isinstance(backend, kind) and backend.size() > 1:
+            if backend.name() in names and backend.size() > 1:
                 yield group, backend
 
 
 def timeouts() -> list[float]:
     """One for each NCCL group, in seconds."""
-    return [backend.options._timeout.total_seconds() for _, backend in _backends()]
+    return [backend.options._timeout.total_seconds() for _, backend in _backends(_COUNTED, NCCL2)]
+
+
+def can_show_starts() -> bool:
+    """Whether torch tells, if NCCL's timing is on, that the card has reached an unfinished operation."""
+    return bool(list(_backends(_COUNTED)))
+
+
+def busy_timeouts(counted: list[Counters]) -> list[float]:
+    """The timeouts of the groups in which an operation is unfinished."""
+    found = [each.timeout for each in counted if each.is_busy]
+    if recorded := list(_backends(NCCL2)):
+        dumps = collectives.dump(ask_device=False, only_unfinished=True)
+        entries = collectives.read(dumps, collectives.groups()).entries
+        busy = {entry.process_group[0] for entry in entries if entry.on_device and not entry.retired}
+        found += [own.options._timeout.total_seconds() for group, own in recorded if group.group_name in busy]
+    return found
 
 
 def counters() -> list[Counters]:
@@ -79,7 +97,7 @@ def counters() -> list[Counters]:
         dump = sys.modules["torch._C._distributed_c10d"]._dump_nccl_trace_json(False, False)
         statuses = msgspec.json.decode(dump, type=_Dump, strict=False).pg_status
     found = []
-    for group, backend in _backends():
+    for group, backend in _backends(_COUNTED):
         with contextlib.suppress(KeyError, ValueError):  # Another thread is making or destroying it.
             status = statuses.get(getattr(backend, "uid", -1), Status())
             begun, timeout = backend._get_sequence_number_for_group(), backend.options._timeout
@@ -130,7 +148,7 @@ class IdleCheck:
             self._thread.start()
 
     def _wait(self) -> None:
-        for _, backend in _backends():
+        for _, backend in _backends(_COUNTED):
             with contextlib.suppress(AttributeError, RuntimeError):
                 backend._wait_for_pending_works()
 

@@ -110,6 +110,7 @@ class HeartbeatMonitor:
         self._queues_after = min([self._stall_timeout, *timeouts]) / 3
         if timeouts:
             beat.nccl_timeout, beat.compiled = max(timeouts), _has_compiled()
+            beat.can_show_starts = nccl.can_show_starts()
 
     def _inspect(self, beat: Heartbeat, progressed: float | None, now: float) -> None:
         """Adds to the heartbeat of an idle rank where its training thread is, and what it waits for."""
@@ -121,7 +122,7 @@ class HeartbeatMonitor:
         beat.in_collective = in_torch and now - self._since >= _BLOCKED_AFTER
         groups = nccl.counters()
         still = self._time_without_change(groups, now)
-        if still >= _BLOCKED_AFTER and (busy := [group.timeout for group in groups if group.is_busy]):
+        if still >= _BLOCKED_AFTER and (busy := nccl.busy_timeouts(groups)):
             beat.waiting, beat.nccl_timeout = still, min(busy)
         if not self._explains:
             return

@@ -126,6 +126,10 @@ Reader sim::reader_for(const std::string& name) {
     // aten/src/ATen/native/cuda/Copy.cu, and MemoryAccess.cuh for the loader and the storer, which begin with a type.
     if (has("direct_copy_kernel_cuda.*LoadWithCast"))
         return [](dim3, void** arguments) { return convert(arguments, *(Type*)arguments[5], *(Type*)arguments[6]); };
+    if (has("::converting_copy_kernel_cuda<([^,]*), ([^>]*)>.*\\}, std::array"))
+        return [from = type_named(found[1]), to = type_named(found[2])](dim3, void** arguments) {
+            return convert(arguments, from, to);
+        };
     if (has("::(b?)float16(tofloat32)?_copy_kernel_cuda.*lambda\\(([^)]*)\\)#\\d+\\}, std::array")) {
         Type narrow = found[1].length() ? Type::BFloat16 : Type::Half, to = found[2].length() ? Type::Float : narrow;
         return [to, from = type_named(found[3])](dim3, void** arguments) { return convert(arguments, from, to); };
