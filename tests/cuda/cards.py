@@ -78,7 +78,7 @@ def calls():
 
 
 def serves_nccl2():
-    """Whether torch's newer backend serves NCCL, as it does in 2.16."""
-    import torch.distributed as dist
+    """Whether torch's newer backend serves NCCL, as it does by default from 2.15 on."""
+    import torch
 
-    return dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
+    return torch.__version__ >= (2, 15)

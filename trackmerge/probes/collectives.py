@@ -15,7 +15,7 @@ import msgspec
 from trackmerge.model.by_id import ById
 from trackmerge.model.frames import Pending, Queues
 
-# From torch 2.16 on, this backend serves NCCL. Its record holds no events of the device, so any thread may read it.
+# From torch 2.15 on, this backend serves NCCL. Its record holds no events of the device, so any thread may read it.
 NCCL2 = "nccl2"
 # The function and last arguments that give each record, and whether it may ask the device.
 _DUMPS = (
